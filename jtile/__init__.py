@@ -1,0 +1,1 @@
+"""jtile: a tile language for JAX."""

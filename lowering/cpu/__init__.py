@@ -1,0 +1,1 @@
+"""A compiling CPU back end for Pallas: kernels become vector code that XLA calls."""

@@ -1,0 +1,1 @@
+"""The IR: scalars, tensor types, and every op with its rules."""
