@@ -1,0 +1,86 @@
+"""The machine that code is generated for."""
+
+from __future__ import annotations
+
+import functools
+import os
+from dataclasses import dataclass
+
+import llvmlite.binding as llvm
+
+from jtile.primitives.errors import ArgumentError
+
+TARGET_VARIABLE = "JTILE_CPU_TARGET"
+_AVX2 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "popcnt")
+_AVX512 = (*_AVX2, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
+
+
+@dataclass(frozen=True)
+class Target:
+    """What the generator needs to know of a CPU. `features` are LLVM's names, without the `+`."""
+
+    triple: str
+    cpu: str
+    features: frozenset[str]
+    workers: int
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def has_avx512(self) -> bool:
+        return self.features.issuperset(_AVX512)
+
+    @property
+    def lanes(self) -> int:
+        """How many 32-bit elements a vector register holds."""
+        return 16 if self.has_avx512 else 8 if "avx2" in self.features else 4
+
+    @property
+    def registers(self) -> int:
+        return 16 if self.is_x86 and not self.has_avx512 else 32
+
+    @property
+    def has_bf16_dot(self) -> bool:
+        return self.has_avx512 and "avx512bf16" in self.features
+
+    @property
+    def has_int8_dot(self) -> bool:
+        return self.has_avx512 and "avx512vnni" in self.features
+
+    @property
+    def l1_bytes(self) -> int:
+        return 32 << 10
+
+    @property
+    def l2_bytes(self) -> int:
+        """The least that CPUs of this kind have. Not measured, so that like hosts get like code."""
+        return 1 << 20 if self.has_avx512 else 512 << 10
+
+    @property
+    def feature_string(self) -> str:
+        return ",".join(f"+{feature}" for feature in sorted(self.features))
+
+
+def get_target(name: str | None = None) -> Target:
+    """The target called `name`, or else the one `JTILE_CPU_TARGET` names, or else the host."""
+    name = name or os.environ.get(TARGET_VARIABLE, "host")
+    targets = _targets()
+    if name not in targets:
+        raise ArgumentError(f"there is no CPU target {name!r}; choose one of {', '.join(targets)}")
+    return targets[name]
+
+
+@functools.cache
+def _targets() -> dict[str, Target]:
+    workers = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    triple = llvm.get_process_triple()
+    system = triple.partition("-")[2]
+    features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+    return {
+        "host": Target(triple, llvm.get_host_cpu_name(), features, workers),
+        "avx512": Target(f"x86_64-{system}", "x86-64-v4", frozenset(_AVX512), workers),
+        "avx2": Target(f"x86_64-{system}", "x86-64-v3", frozenset(_AVX2), workers),
+        "neon": Target(f"aarch64-{system}", "generic", frozenset({"neon"}), workers),
+    }
