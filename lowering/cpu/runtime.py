@@ -1,0 +1,131 @@
+"""Runs a compiled kernel as an XLA custom call.
+
+Every kernel goes through one FFI target and carries its own object code as an attribute, so a program from
+JAX's compilation cache or `jax.export` runs in any process that has imported jtile. XLA's instantiate stage
+loads the code, in Python; its execute stage is native (scheduler.py).
+"""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import threading
+from collections.abc import Mapping, Sequence
+from ctypes import CFUNCTYPE, POINTER, c_void_p
+from typing import Any
+
+import jax
+import numpy as np
+
+from jtile.lowering.cpu import machine_code
+from jtile.lowering.cpu import xla_ffi as ffi
+from jtile.lowering.cpu.scheduler import ALIGNMENT, ATTRIBUTES, Kernel, scheduler_module
+from jtile.lowering.cpu.target import Target, get_target
+
+# Stored programs name this target: change its number when the attributes or the kernel ABI change.
+FFI_TARGET = "jtile_cpu_kernel_v1"
+
+
+def native_call(
+    module_text: str,
+    operands: Sequence[Any],
+    out_types: Sequence[Any],
+    *,
+    target: Target,
+    aliases: Mapping[int, int] | None = None,
+    scratch_bytes: int = 0,
+    workers: int = 1,
+    name: str = "kernel",
+) -> list[jax.Array]:
+    """Compiles an LLVM module and calls it on `operands`, giving arrays of `out_types`.
+
+    The module defines `i64 tasks(ptr buffers)` and `void tile(ptr buffers, ptr scratch, i64 task)`, where
+    `buffers` holds the addresses of the operands and then the results. Up to `workers` threads run the
+    tasks, each with its own `scratch_bytes` of aligned scratch. `aliases` maps the index of an operand to
+    that of the result which takes over its memory.
+    """
+    if not out_types:
+        return []
+    code = machine_code.object_code(module_text, target)
+    key = int.from_bytes(hashlib.sha256(code).digest()[:8], signed=True)
+    scratch_bytes += -scratch_bytes % ALIGNMENT
+    scratch = (
+        [jax.ShapeDtypeStruct((workers * scratch_bytes + ALIGNMENT,), np.uint8)] if scratch_bytes else []
+    )
+    call = jax.ffi.ffi_call(FFI_TARGET, [*out_types, *scratch], input_output_aliases=dict(aliases or {}))
+    with jax.named_scope(name):
+        results = call(
+            *operands,
+            code=code,
+            launch=np.array([key, workers, scratch_bytes], np.int64),
+            needs=" ".join(sorted(_abilities(target))),
+        )
+    return list(results[: len(out_types)])
+
+
+def _abilities(target: Target) -> set[str]:
+    architecture = "x86_64" if target.is_x86 else "aarch64"
+    return {architecture, *target.features}
+
+
+_Handler = CFUNCTYPE(c_void_p, POINTER(ffi.CallFrame))
+_HOST = get_target("host")
+_scheduler = machine_code.load(machine_code.object_code(str(scheduler_module(_HOST)), _HOST))
+_publish = CFUNCTYPE(None, POINTER(Kernel))(_scheduler.get_function_address("publish"))
+_loaded: dict[int, tuple[Kernel, Any]] = {}  # kept for good: XLA does not say when it is done with code
+_loading = threading.Lock()
+
+
+@_Handler
+def _instantiate(pointer: Any) -> int | None:
+    frame = pointer.contents
+    if frame.extension_start and frame.extension_start.contents.type == ffi.METADATA_EXTENSION:
+        version = ffi.Api_Version(ctypes.sizeof(ffi.Api_Version), None, *ffi.API_VERSION)
+        frame.extension_start.contents.metadata.contents.api_version = version
+        return None
+    try:
+        _load(frame.attrs)
+    except BaseException as error:  # ctypes would swallow it, and XLA would run code that is not there
+        return _xla_error(frame.api.contents, f"jtile cannot load a kernel: {error or type(error).__name__}")
+    return None
+
+
+def _load(attrs: ffi.Attrs) -> None:
+    names = tuple(_bytes(attrs.names[i]).decode() for i in range(attrs.size))
+    if names != ATTRIBUTES:
+        raise ValueError(f"its attributes are {names}, not {ATTRIBUTES}")
+    code, launch, needs = attrs.attrs[: attrs.size]
+    if missing := set(_bytes(needs).decode().split()) - _abilities(_HOST):
+        raise ValueError(
+            f"it was compiled for a CPU with {', '.join(sorted(missing))}, which this one lacks. "
+            "Compile it on this machine, or with JTILE_CPU_TARGET set to a target that this machine has."
+        )
+    key = ffi.Array.from_address(launch).data[0]
+    with _loading:
+        if key not in _loaded:
+            engine = machine_code.load(_bytes(code))
+            kernel = Kernel(key, engine.get_function_address("tasks"), engine.get_function_address("tile"))
+            _loaded[key] = kernel, engine
+            _publish(kernel)
+
+
+def _bytes(address: Any) -> bytes:
+    span = ctypes.cast(address, POINTER(ffi.ByteSpan)).contents
+    return ctypes.string_at(span.ptr, span.len)
+
+
+def _xla_error(api: ffi.Api, message: str) -> int:
+    size = ctypes.sizeof(ffi.Error_Create_Args)
+    arguments = ffi.Error_Create_Args(size, None, message.encode(), ffi.FAILED_PRECONDITION)
+    return CFUNCTYPE(c_void_p, POINTER(ffi.Error_Create_Args))(api.Error_Create)(arguments)
+
+
+def _register() -> None:
+    instantiate = ctypes.cast(_instantiate, c_void_p)
+    c_void_p.from_address(_scheduler.get_global_value_address("describe")).value = instantiate.value
+    stages = {"instantiate": instantiate, "execute": c_void_p(_scheduler.get_function_address("execute"))}
+    capsules = {stage: jax.ffi.pycapsule(handler) for stage, handler in stages.items()}
+    jax.ffi.register_ffi_target(FFI_TARGET, capsules, platform="cpu")
+
+
+_register()
