@@ -183,6 +183,10 @@ _BOOL = {**_UNSIGNED, "add": _binary("or"), "add_any": _binary("or")}
 # Rules that need the dtypes or the parameters: rule(args, in_dtypes, out_dtype, params).
 
 
+def _identity(args: Sequence[Value], *_: Any) -> Value:
+    return args[0]
+
+
 def _select(args: Sequence[Value], *_: Any) -> Value:
     which, result, *others = args
     for case, value in enumerate(others, 1):
@@ -233,7 +237,7 @@ def _reduce_precision(args: Sequence[Value], _: Any, dtype: np.dtype, params: Ma
 
 
 _GENERAL: dict[str, Callable[..., Value]] = {
-    **dict.fromkeys(("copy", "name", "pvary", "stage", "stop_gradient"), lambda args, *_: args[0]),
+    **dict.fromkeys(("copy", "name", "pvary", "stage", "stop_gradient"), _identity),
     "convert_element_type": lambda args, dtypes, dtype, _: convert(args[0], dtypes[0], dtype),
     "bitcast_convert_type": _bitcast,
     "select_n": _select,
@@ -272,7 +276,7 @@ def apply(
     return result if name in _EXACT else round_to(result, out_dtype)
 
 
-def evaluate(b: Builder, jaxpr: core.Jaxpr, args: Sequence[Value]) -> list[Value]:
+def evaluate(b: Builder, jaxpr: Any, args: Sequence[Value]) -> list[Value]:
     """Applies a flat jaxpr on scalars, with no constants, to every lane of `args`."""
     values = dict(zip(jaxpr.invars, args, strict=True))
 
@@ -280,7 +284,7 @@ def evaluate(b: Builder, jaxpr: core.Jaxpr, args: Sequence[Value]) -> list[Value
         return constant(b, atom.val, atom.aval.dtype) if isinstance(atom, core.Literal) else values[atom]
 
     for eqn in jaxpr.eqns:
-        dtypes = [atom.aval.dtype for atom in (*eqn.invars, eqn.outvars[0])]  # type: ignore[attr-defined]
+        dtypes = [atom.aval.dtype for atom in (*eqn.invars, eqn.outvars[0])]
         operands = [value(atom) for atom in eqn.invars]
         values[eqn.outvars[0]] = apply(b, eqn.primitive.name, operands, dtypes[:-1], dtypes[-1], eqn.params)
     lanes = max((x.lanes for x in args), default=1)
