@@ -41,6 +41,10 @@ class Context:
         base = self.builder.offset(self._scratch, I8, start)
         return dense(shape, dtype, base, buffer).within(box or shape)
 
+    @property
+    def has_own_buffers(self) -> bool:
+        return len(self._live) > len(self._outer)
+
     def release(self, keep: Collection[Buffer]) -> None:
         """Frees the buffers of the innermost scope that are not in `keep`."""
         self._live = [buffer for buffer in self._live if buffer in keep or buffer in self._outer]

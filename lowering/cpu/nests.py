@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jtile.lowering.cpu import registers
+from jtile.lowering.cpu import conversions
 from jtile.lowering.cpu.access import MAX_SPAN
 from jtile.lowering.cpu.context import Context
 from jtile.lowering.cpu.llvm import Builder, Int, Operand, Value, known, multiple_of
@@ -76,7 +76,7 @@ def bound(tile: Tile, axis: int) -> int:
 
 def full_lanes(builder: Builder, *tiles: Tile) -> int:
     """How many of the tiles' widest elements fill a register; 64-bit ones fill two."""
-    types = (registers.register_type(node.dtype) for tile in tiles for node in tile.nodes())
+    types = (conversions.register_type(node.dtype) for tile in tiles for node in tile.nodes())
     return builder.target.lanes * 32 // min(max(8, *(type.bits for type in types)), 32)
 
 
@@ -149,7 +149,7 @@ def _can_fold(tiles: Sequence[Tile], lanes: int, width: int) -> bool:
 
 def store(context: Context, destination: Memory, value: Tile) -> None:
     """Writes `value`, of the same rank and dtype, over the destination's box."""
-    if 0 in destination.box:
+    if 0 in destination.box or (isinstance(value, Memory) and _coincide(destination, value)):
         return
     if _overlaps(destination, value):
         value = copy(context, value.within(destination.box))
@@ -189,8 +189,9 @@ def materialise(context: Context, value: Tile) -> Tile:
     """Evaluates `value` now, into a register if it has one element and otherwise into scratch."""
     if isinstance(value, Splat):
         return value
-    if value.size != 1 or isinstance(value, Deferred):
+    if value.size != 1:
         return copy(context, value)
+    value = copy(context, value) if isinstance(value, Deferred) else value
     return Splat(value.shape, value.dtype, value.box, scalar(context.builder, value))
 
 
@@ -232,11 +233,12 @@ def _overlaps(destination: Memory, value: Tile) -> bool:
     """Whether `value` reads the destination's buffer anywhere but at the element being written."""
     if destination.buffer not in value.buffers:
         return False
-    place = destination.base, destination.start, destination.strides, destination.dtype.itemsize
     return any(
-        (node.base, node.start, node.strides, node.dtype.itemsize) != place
-        if isinstance(node, Memory)
-        else not node.pointwise
+        not (_coincide(destination, node) if isinstance(node, Memory) else node.pointwise)
         for node in value.nodes()
         if destination.buffer in node.buffers
     )
+
+
+def _coincide(x: Memory, y: Memory) -> bool:
+    return (x.base, x.start, x.strides, x.element.bits) == (y.base, y.start, y.strides, y.element.bits)

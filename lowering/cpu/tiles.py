@@ -14,7 +14,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from jtile.lowering.cpu import access, registers
+from jtile.lowering.cpu import access, conversions
 from jtile.lowering.cpu.llvm import I32, I64, Builder, Int, Type, Value, known
 
 Shape = tuple[int, ...]
@@ -22,7 +22,8 @@ Box = tuple[Int, ...]
 MAX_COST = 1 << 20
 
 
-class Point(NamedTuple):
+@dataclass(frozen=True)
+class Point:
     """The elements that one vector holds: `lanes` of them along `axis`, from `index` on.
 
     Only the first `count` lanes are in use, and at least one is. With a `width`, the lanes fold into
@@ -229,7 +230,7 @@ class Memory(Affine):
 
     @property
     def element(self) -> Type:
-        return registers.memory_type(self.dtype)
+        return conversions.memory_type(self.dtype)
 
     def address(self, builder: Builder, index: Sequence[Int] = ()) -> Value:
         return builder.offset(self.base, self.element, self.position(index))
@@ -237,14 +238,18 @@ class Memory(Affine):
     def evaluate(self, builder: Builder, point: Point, get: Callable[[Tile], Value]) -> Value:
         pointer, offsets = self.address(builder, point.index), point.offsets(self.strides)
         stored = access.load(builder, self.element, pointer, offsets, point.count)
-        return registers.from_memory(builder, stored, self.dtype)
+        return conversions.from_memory(stored, self.dtype)
 
     def put(self, builder: Builder, point: Point, value: Value) -> None:
         """Writes the lanes of `value` that `point` uses."""
-        stored = builder.splat(registers.to_memory(builder, value, self.dtype), point.lanes)
+        stored = builder.splat(conversions.to_memory(value, self.dtype), point.lanes)
         access.store(
             builder, stored, self.address(builder, point.index), point.offsets(self.strides), point.count
         )
+
+    def put_rounded(self, builder: Builder, point: Point, value: Value) -> None:
+        """`put`, for a value that was accumulated at the precision of a register."""
+        self.put(builder, point, conversions.round_to(value, self.dtype))
 
     def as_bits(self) -> Memory:
         """The same memory as unsigned integers, which move without conversion."""
@@ -321,5 +326,5 @@ def scalar(builder: Builder, tile: Tile, index: Sequence[Int] | None = None) -> 
     if isinstance(tile, Splat):
         return tile.value
     point = Point(tuple(index or [0] * len(tile.shape)))
-    zero = builder.constant(registers.register_type(tile.dtype), 0)
+    zero = builder.constant(conversions.register_type(tile.dtype), 0)
     return builder.branch(nonempty(builder, tile.box), lambda: [tile.at(builder, point)], lambda: [zero])[0]

@@ -1,0 +1,1 @@
+"""Array operations on tiles, as vector code."""

@@ -1,0 +1,57 @@
+"""Running sums, products and extremes."""
+
+from __future__ import annotations
+
+from jtile.lowering.cpu.context import Context
+from jtile.lowering.cpu.llvm import Builder, Int, Value
+from jtile.lowering.cpu.nests import along_last_axis, chunks, collapse, copy, lanes_along, nest, store
+from jtile.lowering.cpu.ops.reductions import Monoid, down_columns, monoid
+from jtile.lowering.cpu.ops.shapes import flip
+from jtile.lowering.cpu.tiles import Deferred, Memory, Point, Tile
+
+
+def scan(context: Context, x: Tile, kind: str, axis: int, reverse: bool) -> Tile:
+    builder, how = context.builder, monoid(context.builder, kind, x.dtype)
+    others = [other for other in range(len(x.shape)) if other != axis]
+
+    def write(destination: Memory) -> None:
+        if reverse and destination.box[axis] != x.box[axis]:  # a reversed scan starts from the far end
+            store(context, destination, copy(context, result))
+            return
+        tiles = [destination, x.within(destination.box)]
+        tiles = [flip(tile, [axis]) for tile in tiles] if reverse else tiles
+        if all(size == 1 for size in x.shape[axis + 1 :]):
+            (target, source), _ = collapse(tiles, others, [axis])
+            _along_rows(builder, target, along_last_axis(context, source), how)
+        else:
+            (target, source), _ = collapse(tiles, [axis], others)
+            source = along_last_axis(context, source)
+            down_columns(
+                context, [source], how, 1, lambda point, state: target.put_rounded(builder, point, state[0])
+            )
+
+    result = Deferred(x.shape, x.dtype, x.box, write, (x,))
+    return result
+
+
+def _along_rows(builder: Builder, target: Memory, source: Tile, how: Monoid) -> None:
+    lanes = min(lanes_along(builder, -1, source), builder.target.lanes)
+    identity = builder.splat(how.identity[0], lanes)
+
+    def combine(earlier: Value, later: Value) -> Value:
+        return how.combine(builder, [earlier], [later])[0]
+
+    def row(index: tuple[Int, ...]) -> None:
+        def chunk(i: Int, used: Int | None, total: Value) -> list[Value]:
+            point = Point((*index, i), -1, lanes, used)
+            prefix = source.at(builder, point)
+            for shift in (1 << level for level in range(lanes.bit_length() - 1)):
+                prefix = combine(
+                    builder.shuffle(identity, prefix, range(lanes - shift, 2 * lanes - shift)), prefix
+                )
+            target.put_rounded(builder, point, combine(total, prefix))
+            return [combine(total, builder.shuffle(prefix, None, [lanes - 1] * lanes))]
+
+        chunks(builder, target.box[-1], lanes, chunk, [identity])
+
+    nest(builder, target.box[:-1], row)

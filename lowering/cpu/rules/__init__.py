@@ -1,0 +1,5 @@
+"""How each primitive of a Pallas kernel maps to operations on tiles."""
+
+from jtile.lowering.cpu.rules import arrays, control, refs
+
+RULES = {**arrays.RULES, **control.RULES, **refs.RULES}
