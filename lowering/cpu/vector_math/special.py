@@ -64,8 +64,8 @@ def lgamma(x: Value) -> Value:
     z, product, _ = _shift_up(absolute(x))
     series = fma(1 / z, fitted("lgamma", 1 / (z * z)), (math.log(2 * math.pi) - 1) / 2)
     stirling = fma(z - 0.5, log(z) - 1, series)
-    # Γ(x) = -π / (x sin(πx) Γ(-x)) reflects a negative x.
-    negative = less(x, 0)
+    # Γ(x) = -π / (x sin(πx) Γ(-x)) reflects a negative x. Next to zero that overflows, and |Γ| is even.
+    negative = less(x, -(2.0**-60))
     result = stirling - log(where(negative, absolute(product / x / sinpi(x)) * math.pi, product))
     result = where(negative, -result, where(equal(x, 1) | equal(x, 2), 0, result))
     return where(equal(x, math.inf) | (negative & equal(nearest(x), x)), math.inf, result)

@@ -1,0 +1,96 @@
+"""What a call, a loop trip and a compilation cost, and how those costs grow."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+
+import jtile as jt
+from benchmarks.goals import faster, within
+from benchmarks.harness import Call, Row, Workload, uniform, xla
+
+
+def tiny_call():
+    x = uniform((8,))
+    return Workload(Call(jt.kernel(lambda x: x + 1), x), {"xla": xla(lambda x: x + 1, x)})
+
+
+def sequential_loop(trips):
+    """A recurrence over the rows of a small table."""
+
+    def in_jtile(table, n):
+        return jt.loop(
+            0, n, lambda i, h: jt.maximum(0.5 * h + jt.view(table, (1, 16), (i % 64, 0)), 0.1), table[:1]
+        )
+
+    def in_jax(table, n):
+        return jax.lax.fori_loop(0, n, lambda i, h: jnp.maximum(0.5 * h + table[i % 64], 0.1), table[:1])
+
+    args = uniform((64, 16)), jnp.int32(trips)
+    return Workload(Call(jt.kernel(in_jtile), *args), {"xla": xla(in_jax, *args)})
+
+
+def trips_into_a_large_tensor(trips):
+    """Each trip reads the row that the one before wrote."""
+
+    @jt.kernel(donate_argnames="out")
+    def extend(out, n):
+        def step(i, out):
+            row = jt.fill(jt.view(out, (1, 64), (i % 256, 0)), 0)
+            return jt.assemble(out, 0.5 * row + 1, ((i + 1) % 256, 0))
+
+        return jt.loop(0, n, step, out)
+
+    def call(rows):
+        state = {"out": jnp.zeros((rows, 64))}
+
+        def update():
+            state["out"] = extend(state["out"], trips)
+            return state
+
+        return Call(update)
+
+    return Workload(call(1 << 18), {"1/1024 the size": call(256)}, tolerance=None)
+
+
+def chain_of_ops(count, x, unique):
+    for i in range(count // 4):
+        x = jt.maximum(x * (unique + i) + 1, jt.abs(x))
+    return x
+
+
+def chain_of_conditions(count, x, n, unique):
+    for i in range(count):
+        x = jt.cond(jt.read(n, i) > 0, lambda x: x * unique, lambda x: x + 1, x)
+    return x
+
+
+def compilation(program, count, unit, *args):
+    """Ten times the program. A constant that is new each time defeats every cache."""
+    numbers = itertools.count(2)
+
+    def compile_and_run(size):
+        return Call(lambda: jt.kernel(lambda *args: program(size, *args, float(next(numbers))))(*args))
+
+    return Workload(compile_and_run(10 * count), {f"{count} {unit}": compile_and_run(count)}, tolerance=None)
+
+
+ROWS = [
+    Row("cost/a call to a tiny kernel", tiny_call, (), [within(2, "xla")]),
+    Row("cost/100,000 sequential trips", sequential_loop, (100_000,), [faster(2)]),
+    Row(
+        "cost/10,000 trips into 64 MB", trips_into_a_large_tensor, (10_000,), [within(1.2, "1/1024 the size")]
+    ),
+    Row(
+        "cost/compiling 1,000 ops",
+        compilation,
+        (chain_of_ops, 100, "ops", uniform((8, 128))),
+        [within(12, "100 ops")],
+    ),
+    Row(
+        "cost/compiling 30 conditions",
+        compilation,
+        (chain_of_conditions, 3, "conditions", uniform((8, 128)), jnp.arange(30) % 2),
+        [within(12, "3 conditions")],
+    ),
+]
