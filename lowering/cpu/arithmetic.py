@@ -194,6 +194,10 @@ def _select(args: Sequence[Value], *_: Any) -> Value:
     return result
 
 
+def _convert(args: Sequence[Value], dtypes: Sequence[np.dtype], dtype: np.dtype, _: Any) -> Value:
+    return convert(args[0], dtypes[0], dtype)
+
+
 def _bitcast(args: Sequence[Value], dtypes: Sequence[np.dtype], dtype: np.dtype, _: Any) -> Value:
     if dtypes[0].itemsize != dtype.itemsize:
         raise UnsupportedError(f"the CPU back end cannot bitcast {dtypes[0]} to {dtype}: their sizes differ")
@@ -238,7 +242,7 @@ def _reduce_precision(args: Sequence[Value], _: Any, dtype: np.dtype, params: Ma
 
 _GENERAL: dict[str, Callable[..., Value]] = {
     **dict.fromkeys(("copy", "name", "pvary", "stage", "stop_gradient"), _identity),
-    "convert_element_type": lambda args, dtypes, dtype, _: convert(args[0], dtypes[0], dtype),
+    "convert_element_type": _convert,
     "bitcast_convert_type": _bitcast,
     "select_n": _select,
     "integer_pow": _integer_power,
@@ -281,7 +285,8 @@ def evaluate(b: Builder, jaxpr: Any, args: Sequence[Value]) -> list[Value]:
     values = dict(zip(jaxpr.invars, args, strict=True))
 
     def value(atom: Any) -> Value:
-        return constant(b, atom.val, atom.aval.dtype) if isinstance(atom, core.Literal) else values[atom]
+        dtype = atom.aval.dtype
+        return constant(b, atom.val, dtype) if isinstance(atom, core.Literal) else values[atom]
 
     for eqn in jaxpr.eqns:
         dtypes = [atom.aval.dtype for atom in (*eqn.invars, eqn.outvars[0])]
