@@ -94,11 +94,12 @@ def collapse(tiles: Sequence[Any], *groups: Sequence[int]) -> tuple[list[Any], l
     ranks = []
     for group in groups:
         merged: list[tuple[int, Int, tuple[int, int] | None]] = []
-        for axis in group:
+        # A unit axis that may be empty becomes an outer loop, of one trip or none.
+        for axis in sorted(group, key=lambda axis: bound(first, axis) > 1):
             size, extent = bound(first, axis), first.box[axis]
             if extent == 1:
                 continue
-            outer = merged[-1][2] if merged and isinstance(extent, int) else None
+            outer = merged[-1][2] if merged and merged[-1][0] > 1 and isinstance(extent, int) else None
             if outer and all(each[outer[0]] == each[axis] * size for each in strides):
                 rows, valid_rows, _ = merged.pop()
                 size, extent = rows * size, known(valid_rows * extent)

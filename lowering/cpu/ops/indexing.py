@@ -11,7 +11,7 @@ from jtile.lowering.cpu.context import Context
 from jtile.lowering.cpu.llvm import I64, Builder, Int, Value
 from jtile.lowering.cpu.nests import nest, sweep
 from jtile.lowering.cpu.ops.pointwise import stretch
-from jtile.lowering.cpu.tiles import Memory, Point, Reindexing, Tile, scalar
+from jtile.lowering.cpu.tiles import Box, Memory, Point, Reindexing, Shape, Tile, scalar
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,13 +103,19 @@ def lookup(
 
 
 def along_axis(
-    context: Context, source: Memory, indices: Tile, axis: int, like: Tile, fill: Tile | None = None
+    context: Context,
+    source: Memory,
+    indices: Tile,
+    axis: int,
+    shape: Shape,
+    box: Box,
+    fill: Tile | None = None,
 ) -> Lookup:
-    """As `take_along_axis`, with the shape and box of `like`."""
+    """As `take_along_axis`, giving `shape` and `box`."""
     moves = tuple(
         None if other == axis or size == 1 else (other, 1) for other, size in enumerate(source.shape)
     )
-    return lookup(context, source, Reindexing(like.shape, like.box, moves), {axis: indices}, fill)
+    return lookup(context, source, Reindexing(shape, box, moves), {axis: indices}, fill)
 
 
 def scatter(context: Context, places: Lookup, updates: Tile, add: bool) -> None:

@@ -24,7 +24,7 @@ from jtile.lowering.cpu.nests import (
     sweep,
 )
 from jtile.lowering.cpu.ops.pointwise import ranked
-from jtile.lowering.cpu.tiles import Box, Deferred, Memory, Point, Splat, Tile, iota, leaves
+from jtile.lowering.cpu.tiles import Box, Deferred, Memory, Point, Splat, Tile, iota, leaves, row_major
 
 State = Sequence[Value]
 ACCUMULATORS = 4  # independent vectors, enough to hide the latency of an addition
@@ -103,10 +103,11 @@ def _reduce(context: Context, inputs: Sequence[Tile], monoid: Monoid, axes: Sequ
     box = tuple(1 if axis in axes else extent for axis, extent in enumerate(x.box))
     memories = [leaf for leaf in leaves(x) if isinstance(leaf, Memory)]
     widest = max(memories, key=lambda memory: np.count_nonzero(memory.strides), default=None)
-    distance = [abs(stride) or np.inf for stride in widest.strides] if widest else [0] * len(shape)
-    order = sorted(
-        (axis for axis in range(len(shape)) if x.shape[axis] != 1), key=lambda axis: -distance[axis]
-    )
+    strides = widest.strides if widest else row_major(x.shape)
+    distance = [
+        abs(stride) if stride and bound(x, axis) > 1 else np.inf for axis, stride in enumerate(strides)
+    ]
+    order = sorted((axis for axis in range(len(shape)) if x.box[axis] != 1), key=lambda axis: -distance[axis])
     kept, reduced = [axis for axis in order if axis not in axes], [axis for axis in order if axis in axes]
 
     def write(destination: Memory) -> None:
@@ -114,7 +115,7 @@ def _reduce(context: Context, inputs: Sequence[Tile], monoid: Monoid, axes: Sequ
             x.box[axis] if axis in axes else extent for axis, extent in enumerate(destination.box)
         )
         tiles = [*(tile.within(whole) for tile in inputs), _spread(destination, x, axes)]
-        is_short = kept and 0 < distance[kept[-1]] <= MAX_SPAN and bound(x, kept[-1]) >= context.target.lanes
+        is_short = kept and distance[kept[-1]] <= MAX_SPAN and bound(x, kept[-1]) >= context.target.lanes
         if kept and (order[-1] in kept or is_short):
             (*sources, target), (rank, _) = collapse(tiles, reduced, kept)
             _by_columns(context, sources, target, monoid, rank)
@@ -122,7 +123,7 @@ def _reduce(context: Context, inputs: Sequence[Tile], monoid: Monoid, axes: Sequ
             (*sources, target), (rank, _) = collapse(tiles, kept, reduced)
             _by_rows(context, sources, target, monoid, rank)
 
-    if kept or box != shape:
+    if kept:
         return Deferred(shape, dtype, box, write, tuple(inputs))
     with context.scope():
         sources, _ = collapse(inputs, reduced)

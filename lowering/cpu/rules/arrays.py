@@ -113,7 +113,10 @@ def _ordered(emitter: Emitter, tiles: Sequence[Tile], axis: int, k: int, largest
     back = [order.index(other) for other in range(len(order))]
     rows = [in_memory(emitter, tile).transpose(order) for tile in tiles]
     indices = sorting.top_indices(emitter, rows[0], k, largest)
-    picked = [indexing.along_axis(emitter, tile, indices, len(order) - 1, indices) for tile in rows]
+    picked = [
+        indexing.along_axis(emitter, tile, indices, len(order) - 1, indices.shape, indices.box)
+        for tile in rows
+    ]
     return [tile.transpose(back) for tile in (*picked, indices)]
 
 
