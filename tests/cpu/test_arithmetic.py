@@ -23,7 +23,7 @@ from jtile.lowering.cpu.target import get_target
 from jtile.lowering.cpu.vector_math import coefficients
 from jtile.primitives.errors import UnsupportedError
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 HOST = get_target("host")
 NARROW = [jnp.dtype(name) for name in ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")]
 FLOATS = [*NARROW, np.dtype("float32"), np.dtype("float64")]

@@ -1,10 +1,8 @@
 """The custom call beneath every native kernel, driven with small hand-built LLVM modules."""
 
 import ctypes
-import os
 import re
-import subprocess
-import sys
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,6 +11,7 @@ import jax.numpy as jnp
 import jaxlib
 import numpy as np
 import pytest
+from processes import run_python, start_python
 
 from jtile.lowering.cpu import machine_code, xla_ffi
 from jtile.lowering.cpu.llvm import I32, I64, PTR, VOID, Module
@@ -86,13 +85,6 @@ def test_assembly_is_that_of_the_target():
     assert re.search(r"\bldr\s+w\d", machine_code.assembly(counting_module(neon), neon))
 
 
-def run_python(code, **environment):
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **environment}
-    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout.strip()
-
-
 def test_an_exported_call_runs_in_a_fresh_process(tmp_path):
     checks = [jax.export.DisabledSafetyCheck.custom_call(FFI_TARGET)]
     exported = jax.export.export(jax.jit(count_up), disabled_checks=checks)(3, jnp.zeros(4, jnp.int32))
@@ -113,6 +105,20 @@ jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
 print(jax.jit(count_up)(3, np.zeros(4, np.int32)), "/jax/compilation_cache/cache_hits" in events)"""
     cache = dict(JAX_COMPILATION_CACHE_DIR=str(tmp_path), JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")
     assert [run_python(code, **cache) for _ in range(2)] == ["[1 2 3 0] False", "[1 2 3 0] True"]
+
+
+def test_guard_pages_catch_an_access_one_element_too_far():
+    """The tests of memory safety rest on this."""
+    code = f"""
+import jax.numpy as jnp, guard_pages, resource
+from {__name__} import count_up
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+with guard_pages.guarded():
+    for count in (3, 4):
+        print(count_up(count, jnp.zeros(3, jnp.int32)), flush=True)"""
+    done = start_python(code)
+    assert done.stdout == "[1 2 3]\n"
+    assert -done.returncode in (signal.SIGSEGV, signal.SIGBUS)
 
 
 HEADER = re.sub(r"//.*", "", (Path(jaxlib.__file__).parent / "include/xla/ffi/api/c_api.h").read_text())

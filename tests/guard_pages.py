@@ -1,0 +1,106 @@
+"""Runs native kernels on buffers that lie against inaccessible pages, so that a stray access is a crash.
+
+Under `guarded()` each custom call runs twice, with every operand, result and the scratch first starting at
+a guard page and then ending at one. Operands are read-only, and the rest starts out as NaNs.
+`pytest -p guard_pages` does the same for any tests.
+"""
+
+import contextlib
+import ctypes
+import math
+import mmap
+import traceback
+from ctypes import CFUNCTYPE, POINTER, c_int64, c_void_p
+from unittest import mock
+
+import jax
+
+from jtile.lowering.cpu import runtime, xla_ffi
+from jtile.lowering.cpu.scheduler import ATTRIBUTES, Launch
+
+GUARD = 1 << 26  # wide, to catch an access that is many rows off
+WIDTHS = {3: 2, 7: 2, 10: 2, 16: 2, 4: 4, 8: 4, 11: 4, 5: 8, 9: 8, 12: 8}  # by XLA_FFI_DataType; others are 1
+libc = ctypes.CDLL(None)
+libc.mprotect.argtypes = c_void_p, ctypes.c_size_t, ctypes.c_int
+calls = []  # the key of each kernel that has run here
+
+
+class Buffer(xla_ffi.Buffer):
+    _fields_ = (("rank", c_int64), ("dims", POINTER(c_int64)))
+
+    @property
+    def size(self):
+        return math.prod(self.dims[: self.rank]) * WIDTHS.get(self.dtype, 1)
+
+
+class Fenced:
+    """`size` bytes at `address`, next to a guard. They are a copy of `source`, if there is one."""
+
+    def __init__(self, size, at_end, source=None, writable=True):
+        pages = size + -size % mmap.PAGESIZE
+        self.mapping = mmap.mmap(-1, pages + 2 * GUARD, flags=mmap.MAP_PRIVATE)
+        start = ctypes.addressof(ctypes.c_char.from_buffer(self.mapping)) + GUARD
+        self.address = start + (pages - size if at_end else 0)
+        ctypes.memset(start, 0xFF, pages)
+        if source:
+            ctypes.memmove(self.address, source, size)
+        assert libc.mprotect(start - GUARD, pages + 2 * GUARD, 0) == 0
+        assert libc.mprotect(start, pages, mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)) == 0
+
+
+def buffers(pointers, count):
+    return [pointer.contents for pointer in ctypes.cast(pointers, POINTER(POINTER(Buffer)))[:count]]
+
+
+def run(frame):
+    attribute = xla_ffi.Array.from_address(frame.attrs.attrs[ATTRIBUTES.index("launch")])
+    launch = ctypes.cast(attribute.data, POINTER(Launch)).contents
+    kernel, _ = runtime._loaded[launch.key]
+    tasks = CFUNCTYPE(c_int64, c_void_p)(kernel.tasks)
+    tile = CFUNCTYPE(None, c_void_p, c_void_p, c_int64)(kernel.tile)
+    operands = [(x.data, x.size) for x in buffers(frame.args.args, frame.args.size)]
+    results = [
+        (x.data, x.size) for x in buffers(frame.rets.rets, frame.rets.size - bool(launch.scratch_bytes))
+    ]
+    for at_end in (False, True):
+        fenced = {
+            place: Fenced(place[1], at_end, place[0] if place in operands else None, place in results)
+            for place in {*operands, *results}
+        }
+        scratch = Fenced(launch.scratch_bytes, at_end)
+        addresses = [fenced[place].address for place in (*operands, *results)]
+        pointers = (c_void_p * len(addresses))(*addresses)
+        for task in range(tasks(pointers)):
+            tile(pointers, scratch.address, task)
+    for data, size in results:
+        ctypes.memmove(data, fenced[data, size].address, size)
+    calls.append(launch.key)
+
+
+@runtime._Handler
+def execute(frame):
+    if frame.contents.extension_start:  # XLA asks for metadata
+        return runtime._instantiate(frame)
+    try:
+        run(frame.contents)
+    except BaseException:
+        return runtime._xla_error(frame.contents.api.contents, traceback.format_exc())
+
+
+handlers = {"instantiate": runtime._instantiate, "execute": execute}
+jax.ffi.register_ffi_target(
+    "guarded",
+    {stage: jax.ffi.pycapsule(ctypes.cast(f, c_void_p)) for stage, f in handlers.items()},
+    platform="cpu",
+)
+
+
+@contextlib.contextmanager
+def guarded():
+    """Applies to the kernels that are first compiled inside."""
+    with mock.patch.object(runtime, "FFI_TARGET", "guarded"):
+        yield
+
+
+def pytest_configure():
+    runtime.FFI_TARGET = "guarded"
