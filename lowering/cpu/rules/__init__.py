@@ -1,5 +1,5 @@
 """How each primitive of a Pallas kernel maps to operations on tiles."""
 
-from jtile.lowering.cpu.rules import arrays, control, refs
+from jtile.lowering.cpu.rules import arrays, control, products, refs
 
-RULES = {**arrays.RULES, **control.RULES, **refs.RULES}
+RULES = {**arrays.RULES, **control.RULES, **products.RULES, **refs.RULES}

@@ -1,0 +1,1 @@
+"""Matrix multiplication and convolution, built on one register-blocked micro-kernel."""

@@ -1,0 +1,95 @@
+"""Batched products of lazy tiles: chooses the form of the product, and loops over the batch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from jtile.lowering.cpu import conversions
+from jtile.lowering.cpu.context import Context
+from jtile.lowering.cpu.cube import inner, staging
+from jtile.lowering.cpu.cube.inner import InnerProduct
+from jtile.lowering.cpu.cube.outer import OuterProduct
+from jtile.lowering.cpu.cube.units import choose_unit
+from jtile.lowering.cpu.llvm import Int, known
+from jtile.lowering.cpu.nests import bound, collapse, nest, store
+from jtile.lowering.cpu.tiles import Memory, Splat, Tile, leaves, nonempty
+
+
+def emit_dot(context: Context, a: Tile, b: Tile, box: Sequence[Int], accumulator: np.dtype) -> Memory:
+    """`[..., M, K] @ [..., K, N]` over the result's `box` and the smaller extent of K, in fresh scratch."""
+    builder = context.builder
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    shape, box = (*batch, a.shape[-2], b.shape[-1]), tuple(map(known, box))
+    depth = builder.minimum(a.box[-1], b.box[-2])
+    if 0 in (*shape, *box, a.shape[-1], depth):
+        result = context.allocate(shape, accumulator, box)
+        zero = builder.constant(conversions.register_type(accumulator), 0)
+        store(context, result, Splat(shape, accumulator, box, zero))
+        return result
+    a = _tight(a.broadcast((*shape[:-1], a.shape[-1]), (*box[:-1], depth)))
+    b = _tight(b.broadcast((*batch, *b.shape[-2:]), (*box[:-2], depth, box[-1])))
+    if b.shape[-1] <= inner.MAX_ROWS < a.shape[-2] and a.shape[-1] >= context.target.lanes:
+        # Vectors along so short an N would be mostly padding.
+        swap = (*range(len(batch)), len(batch) + 1, len(batch))
+        result = _multiply(context, b.transpose(swap), a.transpose(swap), accumulator).transpose(swap)
+    else:
+        result = _multiply(context, a, b, accumulator)
+    return result.window((), shape, box)
+
+
+def _tight(tile: Tile) -> Tile:
+    """`tile` cut down to the extents that are known."""
+    return tile.window((), [bound(tile, axis) for axis in range(len(tile.shape))], tile.box)
+
+
+def _multiply(context: Context, a: Tile, b: Tile, accumulator: np.dtype) -> Memory:
+    builder, rank = context.builder, len(a.shape)
+    shape, box = (*a.shape[:-1], b.shape[-1]), (*a.box[:-1], b.box[-1])
+    loops = _batch_rank(a, b)
+    right = b.transpose((rank - 2, rank - 1))
+    rows = math.prod(a.shape[loops:-1])
+    is_inner = (
+        rows <= inner.MAX_ROWS and staging.runs_along(right, 0) and right.shape[0] >= context.target.lanes
+    )
+    unit = choose_unit(context.target, a.dtype, b.dtype, accumulator, biased=not is_inner)
+
+    def plan(index: Sequence[Int]) -> InnerProduct | OuterProduct:
+        left = _merge_rows(a.transpose(range(loops, rank), index))
+        return (InnerProduct if is_inner else OuterProduct)(
+            context, unit, left, b.transpose((rank - 2, rank - 1), index)
+        )
+
+    pitch = plan(()).padded_columns
+    if pitch * accumulator.itemsize % 2048 == 0:  # the rows of a block would all fall into the same sets
+        pitch += 64 // accumulator.itemsize
+    result = context.allocate((*shape[:-1], pitch), accumulator, box)
+
+    def matrix(index: tuple[Int, ...]) -> None:
+        plan(index).emit(result.transpose((rank - 2, rank - 1), index))
+
+    with context.scope(), builder.when(nonempty(builder, box)):
+        nest(builder, box[:loops], matrix)
+    return result
+
+
+def _batch_rank(a: Tile, b: Tile) -> int:
+    """How many axes need a loop. The other batch axes, which B does not follow, count as more rows of A."""
+    rank = len(a.shape) - 2
+    while rank > 0:
+        axis = rank - 1
+        is_shared = b.shape[axis] == 1 or not any(leaf.strides[axis] for leaf in leaves(b))
+        rows = a.transpose(range(axis, len(a.shape)))
+        if not is_shared or len(_merge_rows(rows).shape) > 2:
+            break
+        rank = axis
+    return rank
+
+
+def _merge_rows(a: Tile) -> Tile:
+    if len(a.shape) == 2:
+        return a
+    (merged,), _ = collapse([a], range(len(a.shape) - 1), [len(a.shape) - 1])
+    return merged
