@@ -46,9 +46,9 @@ def _along_rows(builder: Builder, target: Memory, source: Tile, how: Monoid) -> 
             point = Point((*index, i), -1, lanes, used)
             prefix = source.at(builder, point)
             for shift in (1 << level for level in range(lanes.bit_length() - 1)):
-                prefix = combine(
-                    builder.shuffle(identity, prefix, range(lanes - shift, 2 * lanes - shift)), prefix
-                )
+                # Rotating and masking, because LLVM shifts zeros in with `vexpand`, which is slow.
+                earlier = builder.shuffle(prefix, None, [(lane - shift) % lanes for lane in range(lanes)])
+                prefix = builder.select(builder.first_lanes(shift, lanes), prefix, combine(earlier, prefix))
             target.put_rounded(builder, point, combine(total, prefix))
             return [combine(total, builder.shuffle(prefix, None, [lanes - 1] * lanes))]
 
