@@ -1,1 +1,29 @@
-"""jtile: a tile language for JAX."""
+"""jtile: a tile language for JAX. Write loops over views with run-time lengths; get native kernels."""
+
+# ruff: noqa: F401, F403
+
+from jtile.kernel import Kernel, kernel
+from jtile.lowering.cpu.call import pallas_call
+from jtile.ops import *
+from jtile.primitives.control.loop import is_loop_begin, is_loop_end, powers_of_2
+from jtile.primitives.errors import (
+    ArgumentError,
+    BoxError,
+    CheckError,
+    DTypeError,
+    Error,
+    FormatError,
+    ShapeError,
+    TraceError,
+    UnsupportedError,
+)
+from jtile.primitives.hints import tiles
+from jtile.primitives.ir import fuse
+from jtile.primitives.ops.indexing import ds
+from jtile.primitives.ops.packing import Packed
+from jtile.primitives.ops.softmax import SoftmaxState
+from jtile.primitives.scalars.scalar import Scalar, symbol
+from jtile.primitives.tensor import Tensor
+
+# isort: split
+from jtile import nsa  # written in the language above

@@ -1,0 +1,158 @@
+"""`kernel`: a jtile function, made callable on JAX arrays."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import numbers
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jtile.call import kernel_p
+from jtile.lowering.backends import BACKENDS
+from jtile.primitives.errors import ArgumentError, DTypeError, TraceError
+from jtile.primitives.ir import is_tracing, require_visible
+from jtile.primitives.ops.packing import Packed, unpack
+from jtile.primitives.ops.windows import read
+from jtile.primitives.program import Traced, trace_program
+from jtile.primitives.scalars.scalar import Scalar
+from jtile.primitives.tensor import Tensor, as_tensor
+from jtile.primitives.types import default_int
+
+
+class Kernel:
+    """A jtile function. Calling it compiles it once for each set of array shapes, and runs it."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        backend: str,
+        static_argnames: str | Iterable[str],
+        donate_argnames: str | Iterable[str],
+        check: bool,
+    ) -> None:
+        if not callable(fn):
+            raise DTypeError(f"kernel takes a function, but got {fn!r}; options go by keyword")
+        if backend not in BACKENDS:
+            raise ArgumentError(f"unknown backend {backend!r}; choose one of {', '.join(map(repr, BACKENDS))}")
+        functools.update_wrapper(self, fn, updated=())
+        self.fn, self.backend, self.check = fn, backend, bool(check)
+        self.name: str = getattr(fn, "__name__", "kernel")
+        self.signature = inspect.signature(fn)
+        self.static_argnames = self._parameters("static_argnames", static_argnames)
+        self.donate_argnames = self._parameters("donate_argnames", donate_argnames)
+
+        def staged(*args: Any, **kwargs: Any) -> Any:
+            traced, arrays = self._trace(args, kwargs)
+            options = {"backend": self.backend, "name": self.name, "check": self.check}
+            results = kernel_p.bind(*arrays, *traced.captured, program=traced.program, **options)
+            return jax.tree.unflatten(traced.results, results)
+
+        staged.__name__, staged.__signature__ = self.name, self.signature  # type: ignore[attr-defined]
+        self._jitted = jax.jit(staged, static_argnames=self.static_argnames, donate_argnames=self.donate_argnames)
+
+    def _parameters(self, option: str, names: str | Iterable[str]) -> tuple[str, ...]:
+        names = (names,) if isinstance(names, str) else tuple(names)
+        if unknown := [name for name in names if name not in self.signature.parameters]:
+            raise ArgumentError(f"{option} names {unknown}, but the parameters of {self.name} are {self.signature}")
+        return names
+
+    def with_options(self, **options: Any) -> Kernel:
+        """The same function as a kernel with other options, such as `backend="xla"`."""
+        current = {name: getattr(self, name) for name in ("backend", "static_argnames", "donate_argnames", "check")}
+        return kernel(self.fn, **{**current, **options})
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_tracing():
+            return self._apply(*self._split(args, kwargs))
+        try:
+            return self._jitted(*args, **kwargs)
+        except (TypeError, ValueError, OverflowError):
+            self._validate(args, kwargs)
+            raise
+
+    def __repr__(self) -> str:
+        return f"<jtile kernel {self.name}>"
+
+    def _split(self, args: tuple, kwargs: dict[str, Any]) -> tuple[inspect.BoundArguments, dict[str, Any]]:
+        """The arguments as given, and those of them that are not static, in the signature's order."""
+        try:
+            bound = self.signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise DTypeError(f"{self.name}{self.signature}: {error}") from None
+        return bound, {name: x for name, x in bound.arguments.items() if name not in self.static_argnames}
+
+    def _apply(self, bound: inspect.BoundArguments, dynamic: dict[str, Any]) -> Any:
+        for name, value in dynamic.items():
+            bound.arguments[name] = jax.tree.map(_as_argument, value, is_leaf=lambda x: isinstance(x, Packed))
+        return self.fn(*bound.args, **bound.kwargs)
+
+    def _trace(self, args: tuple, kwargs: dict[str, Any]) -> tuple[Traced, list[Any]]:
+        bound, dynamic = self._split(args, kwargs)
+        leaves, tree = jax.tree.flatten_with_path(list(dynamic.values()))
+        names = [list(dynamic)[path[0].idx] + re.sub(r"\W+", "_", jax.tree_util.keystr(path[1:])) for path, _ in leaves]
+        arrays = [leaf for _, leaf in leaves]
+
+        def flat(*values: Any) -> Any:
+            return self._apply(bound, dict(zip(dynamic, jax.tree.unflatten(tree, values))))
+
+        return trace_program(flat, arrays, [name.rstrip("_") or name for name in names]), arrays
+
+    def _validate(self, args: tuple, kwargs: dict[str, Any]) -> None:
+        """Names the argument that JAX refused, if that is what went wrong."""
+        bound, dynamic = self._split(args, kwargs)
+        for name in self.static_argnames:
+            try:
+                hash(bound.arguments.get(name))
+            except TypeError:
+                raise DTypeError(f"the static argument {name!r} of {self.name} must be hashable") from None
+        for name, value in dynamic.items():
+            for leaf in jax.tree.leaves(value):
+                _require_argument(f"the argument {name!r} of {self.name}", leaf)
+
+
+def _require_argument(what: str, leaf: Any) -> None:
+    if isinstance(leaf, Tensor | Scalar):
+        require_visible(leaf.scope, what)
+        raise TraceError(f"{what} is the symbolic {leaf!r}; pass an int") from None
+    limits = np.iinfo(default_int())
+    if isinstance(leaf, int) and not limits.min <= leaf <= limits.max:
+        raise ArgumentError(f"{what} is {leaf}, which does not fit in {limits.dtype}") from None
+    if not isinstance(leaf, numbers.Real) and not jax.dtypes.issubdtype(getattr(leaf, "dtype", object), np.number):
+        if getattr(leaf, "dtype", None) != np.bool_:
+            raise DTypeError(
+                f"{what} must hold arrays and numbers, but holds {leaf!r:.60}; or list it in `static_argnames`"
+            ) from None
+
+
+def _as_argument(leaf: Any) -> Tensor | Scalar:
+    """A value as a kernel's function receives it."""
+    if isinstance(leaf, Scalar):
+        return leaf
+    if isinstance(leaf, numbers.Integral) and not isinstance(leaf, bool):
+        return Scalar(int(leaf))
+    tensor = unpack(leaf) if isinstance(leaf, Packed) else as_tensor(leaf)
+    return read(tensor) if not tensor.shape and tensor.dtype.kind in "iu" else tensor
+
+
+def kernel(
+    fn: Callable[..., Any] | None = None,
+    *,
+    backend: str = "auto",
+    static_argnames: str | Iterable[str] = (),
+    donate_argnames: str | Iterable[str] = (),
+    check: bool = False,
+) -> Any:
+    """Makes a kernel of a function written in jtile. It is also a decorator, with or without options."""
+
+    def decorate(fn: Callable[..., Any]) -> Kernel:
+        if isinstance(fn, Kernel):  # its function, keeping the arguments that must be static
+            names = (static_argnames,) if isinstance(static_argnames, str) else static_argnames
+            return Kernel(fn.fn, backend, dict.fromkeys((*fn.static_argnames, *names)), donate_argnames, check)
+        return Kernel(fn, backend, static_argnames, donate_argnames, check)
+
+    return decorate if fn is None else decorate(fn)

@@ -1,0 +1,50 @@
+"""The back ends, and the choice among them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+from jtile.lowering.cpu.call import native_kernel
+from jtile.lowering.cpu.costs import CpuModel
+from jtile.lowering.evaluate import Evaluator
+from jtile.lowering.pallas.launches import Launcher, interpreted
+from jtile.lowering.pipeline import stages
+from jtile.lowering.tiling.model import CostModel
+from jtile.primitives.errors import UnsupportedError
+from jtile.primitives.ir import Region
+
+
+class Backend(NamedTuple):
+    model: Callable[[], CostModel | None]
+    evaluator: Callable[[], Evaluator]
+    platform: str | None = None  # the only one that it runs on
+
+
+_BACKENDS = {
+    "cpu": Backend(CpuModel, lambda: Launcher(native_kernel), "cpu"),
+    "interpret": Backend(CpuModel, lambda: Launcher(interpreted)),
+    "xla": Backend(lambda: None, Evaluator),
+}
+BACKENDS = ("auto", *_BACKENDS)
+
+
+def choose_backend(name: str, platform: str | None) -> tuple[str, Backend]:
+    if name == "auto":
+        name = next((name for name, backend in _BACKENDS.items() if platform and backend.platform == platform), "xla")
+    backend = _BACKENDS[name]
+    if backend.platform not in (None, platform):
+        raise UnsupportedError(f"the {name!r} back end cannot run on {platform or 'this platform'}; use 'auto'")
+    return name, backend
+
+
+def run_program(
+    *arrays: Any, program: Region, backend: str, platform: str | None, name: str, check: bool, x64: bool
+) -> list[Any]:
+    """Compiles `program` under the user's `x64` setting, and stages it out on traced arrays."""
+    _, chosen = choose_backend(backend, platform)
+    with jax.enable_x64(x64):
+        *_, (_, lowered) = stages(program, chosen.model(), name)
+    return chosen.evaluator().run(lowered, *arrays)

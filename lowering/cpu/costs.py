@@ -1,0 +1,128 @@
+"""The cost model by which the tiling pass plans for a CPU."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from jtile.lowering.cpu.target import get_target
+from jtile.lowering.tiling.model import CostModel
+from jtile.lowering.tiling.problem import TileProblem, cut, work_shape
+from jtile.lowering.tiling.split import splittable_axes, tile_op
+from jtile.primitives.ir import Eqn
+from jtile.primitives.types import Shape
+
+_CYCLE = 0.33
+_TASK = 60.0  # to claim a tile and set up its loops
+_DRAM_BYTE, _CACHE_BYTE = 0.06, 0.02
+_LAST_CACHE = 16 << 20
+_STREAM_START = 512  # bytes' worth of time before a contiguous run streams at full speed
+_CHEAP = {"add", "sub", "mul", "max", "min", "neg", "abs", "select_n", "convert_element_type", "integer_pow"}
+_CYCLES_PER_VECTOR = {"reduce": 1, "scan": 8, "topk": 16, "gather": 8, "scatter": 24, "view": 0, "broadcast": 0}
+
+
+class CpuModel(CostModel):
+    launch_time = 1_000.0
+    thread_time = 30_000.0
+
+    def __init__(self) -> None:
+        self.target = get_target()
+        self.workers = self.target.workers
+
+    def op_time(self, eqn: Eqn, operands: Sequence[Shape], result: Shape) -> float:
+        op, params = tile_op(eqn)
+        if op.unit == "cube":
+            return self._cube_time(eqn, operands, result)
+        shapes = operands[1:] if op.name == "assemble" else [result] if op.name in ("view", "gather") else [*operands, result]
+        cycles = _CYCLES_PER_VECTOR.get(op.name, 1)
+        if op.name == "map":
+            cycles = sum(1 if step.primitive.name in _CHEAP else 8 for step in params["fn"].jaxpr.eqns)
+        return cycles * self._sweep_time(max(shapes, key=math.prod))
+
+    def _sweep_time(self, shape: Shape) -> float:
+        """The time to pass over `shape` at one cycle a vector."""
+        *outer, width = [size for size in shape if size != 1] or [1]
+        return math.prod(outer) * (-(-width // self.target.lanes) + 1) * _CYCLE
+
+    def _cube_time(self, eqn: Eqn, operands: Sequence[Shape], result: Shape) -> float:
+        is_matmul = tile_op(eqn)[0].name == "matmul"
+        depth = operands[0][-1] if is_matmul else math.prod(operands[1][1:])
+        paired = eqn.invars[0].aval.dtype.name in ("bfloat16", "int8")
+        *outer, width = result
+        products = math.prod(outer) * -(-width // self.target.lanes) * depth * _CYCLE / (1 + paired)
+        return products + 2 * sum(map(self._sweep_time, operands))
+
+    def task_timer(self, problem: TileProblem) -> Callable[[Sequence[int]], float]:
+        # Equations that look alike cost alike, which keeps long chains quick to plan.
+        alike: dict[tuple, list[Eqn]] = {}
+        for eqn in problem.eqns:
+            alike.setdefault((eqn.primitive, eqn.params.get("fn"), eqn.invars[0].aval, problem.cuts[eqn]), []).append(eqn)
+        steps = [(eqns[0], problem.operand_cuts(eqns[0]), len(eqns)) for eqns in alike.values()]
+        stores = [(work_shape(eqn), problem.cuts[eqn], eqn.outvars[0].aval.dtype.itemsize) for eqn in problem.roots]
+        moved = Counter([*((var.aval.shape, cuts, var.aval.dtype.itemsize) for var, cuts in problem.inputs), *stores])
+        uses = Counter(var for eqn in problem.eqns for var in set(eqn.invars))
+        cube = {var for eqn in problem.eqns if tile_op(eqn)[0].unit == "cube" for var in eqn.outvars}
+        reread = [(var.aval.shape, cuts) for var, cuts in problem.inputs if uses[var] > 1]
+        held = [(work_shape(eqn), problem.cuts[eqn]) for var, eqn in problem.producers.items() if uses[var] > 1 or var in cube]
+        kept = Counter([*held, *reread])
+
+        def task_time(tiles: Sequence[int]) -> float:
+            compute = 0.0
+            for eqn, operands, count in steps:
+                shapes = [cut(var.aval.shape, cuts, tiles) for var, cuts in operands]
+                result = cut(work_shape(eqn), problem.cuts[eqn], tiles)
+                compute += count * self.op_time(eqn, [(), *shapes] if eqn.primitive.name == "assemble" else shapes, _stored(eqn, result))
+            traffic = sum(count * _transfer_time(shape, cut(shape, cuts, tiles), size) for (shape, cuts, size), count in moved.items())
+            footprint = sum(4 * min(count, 4) * math.prod(cut(*tile, tiles)) for tile, count in kept.items())
+            return _TASK + max(compute, traffic) + 0.3 * min(compute, traffic) + self._spill_time(footprint)
+
+        return task_time
+
+    def _spill_time(self, footprint: int) -> float:
+        """What it costs that a tile's intermediate values outgrow each cache."""
+        levels = ((self.target.l1_bytes, 0.01), (self.target.l2_bytes // 2, 0.3))
+        return sum(max(footprint - size, 0) * per_byte for size, per_byte in levels)
+
+    def tile_choices(self, problem: TileProblem, axis: int) -> Sequence[int]:
+        size = problem.sizes[axis]
+        is_last = any(cuts[-1:] == (axis,) for cuts in (*problem.cuts.values(), *(cuts for _, cuts in problem.inputs)))
+        granule = 64 if is_last else 1
+        parts = {self.workers * factor << shift for factor in (1, 3) for shift in range(size.bit_length())}
+        return sorted({size, *(min(size, -(-size // (count * granule)) * granule) for count in parts)}, reverse=True)
+
+    def split_chunk(self, eqn: Eqn) -> int | None:
+        axes = splittable_axes(eqn)
+        assert axes is not None
+        largest = max(eqn.invars, key=lambda var: var.aval.size).aval
+        depth, result = eqn.invars[0].aval.shape[axes[0]], eqn.outvars[0].aval
+        if self.serial_time(eqn) + largest.nbytes * _CACHE_BYTE < 2 * self.thread_time:
+            return None
+        # Tiles of the result alone would be too few, or would cut the operand's rows into short runs.
+        shares = largest.size // depth // (512 if axes[-1] < largest.ndim - 1 else 1)
+        if eqn.primitive.name == "reduce" and largest.ndim - 1 in eqn.params["axes"]:
+            shares = result.size
+        parts = 4 * self.workers
+        if shares >= parts or 4 * parts * result.nbytes > largest.nbytes:
+            return None
+        granule = 64 if depth >= 64 * parts else 1
+        return -(-depth // (parts * granule)) * granule
+
+    def private_time(self, nbytes: int) -> float:
+        return 4 * self.workers * nbytes * _DRAM_BYTE
+
+
+def _stored(eqn: Eqn, work: Shape) -> Shape:
+    return work[1:] if eqn.primitive.name == "partial" else work
+
+
+def _transfer_time(shape: Shape, tile: Shape, itemsize: int) -> float:
+    """The time to move one tile of an array, which is longer when its contiguous runs are short."""
+    run = itemsize
+    for size, part in zip(shape[::-1], tile[::-1]):
+        run *= part
+        if part < size:
+            break
+    nbytes = math.prod(tile) * itemsize
+    per_byte = _DRAM_BYTE if math.prod(shape) * itemsize > _LAST_CACHE else _CACHE_BYTE
+    return nbytes * per_byte * (1 + _STREAM_START / max(run, 1))

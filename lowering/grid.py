@@ -1,0 +1,49 @@
+"""Which loops of a launch make up its grid."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from jtile.primitives.control.loop import loop_p
+from jtile.primitives.ir import Eqn, Region
+from jtile.primitives.scalars.expr import Int, bounds, symbols_of
+
+# Ops that cost next to nothing, so every grid step can repeat them.
+LAYOUT_OPS = frozenset({"view", "transpose", "reshape", "broadcast", "stride", "unpack"})
+SOURCE_OPS = frozenset({"full", "iota", "empty"})
+SCALAR_OPS = frozenset({"scalar", "clamp", "read"})
+_FREE_OPS = LAYOUT_OPS | SOURCE_OPS | SCALAR_OPS
+_MAX_IDLE_STEPS = 4096  # how far a ragged inner loop is padded to fit a rectangular grid
+
+
+class GridAxis(NamedTuple):
+    loop: Eqn
+    size: Int  # known outside the kernel, and at least the loop's trip count
+
+
+def is_independent(eqn: Eqn) -> bool:
+    """Whether `eqn` is a loop whose trips may run at once, as it stands."""
+    return eqn.primitive is loop_p and bool(eqn.params["parallel"]) and not eqn.params["shared"]
+
+
+def sole_loop(region: Region, carries: list) -> Eqn | None:
+    """The independent loop that does all the work of `region` and updates exactly `carries`."""
+    work = [eqn for eqn in region.eqns if eqn.primitive.name not in _FREE_OPS]
+    if len(work) != 1 or not is_independent(loop := work[0]):
+        return None
+    peeks = any(set(carries).intersection(eqn.invars) for eqn in region.eqns if eqn is not loop)
+    return loop if not peeks and loop.invars == carries and loop.outvars == region.outvars else None
+
+
+def grid_axes(launch: Eqn) -> list[GridAxis]:
+    axes: list[GridAxis] = []
+    region, carries = launch.params["body"], launch.params["body"].invars
+    while loop := sole_loop(region, carries):
+        trips = loop.params["trips"]
+        if not symbols_of(trips) <= launch.uses.symbols:
+            if (trips := bounds(trips)[1]) > _MAX_IDLE_STEPS:
+                break
+        axes.append(GridAxis(loop, trips))
+        region = loop.params["body"]
+        carries = region.invars[1:]
+    return axes

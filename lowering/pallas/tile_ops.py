@@ -1,0 +1,99 @@
+"""The ops of jtile's Pallas kernels. Each takes its extents as scalars, never as a mask.
+
+Every one is a single equation, which the native back end turns into loops over just those extents,
+and which Pallas's interpreter runs through the reference arithmetic.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import core
+from jax.interpreters import mlir
+
+from jtile.primitives.ir import Boxed, Op
+from jtile.primitives.ops.windows import read_window, write_window
+from jtile.primitives.types import Shape, TensorType
+
+LOAD, STORE, ACCUMULATE = "jtile_load", "jtile_store", "jtile_accumulate"
+
+
+# The operands of the three memory ops are the Ref, any value, then an offset and an extent per axis.
+# The box at those offsets lies inside the Ref, unless it is empty; then the offsets may be anything.
+def jtile_load(ref: Any, offsets: Sequence[Any], extents: Sequence[Any], shape: Shape) -> Any:
+    return read_window(ref[...], shape, offsets)
+
+
+def jtile_store(ref: Any, value: Any, offsets: Sequence[Any], extents: Sequence[Any]) -> None:
+    ref[...] = write_window(ref[...], Boxed(value, tuple(extents)), offsets, add=False)
+
+
+def jtile_accumulate(ref: Any, value: Any, offsets: Sequence[Any], extents: Sequence[Any]) -> None:
+    ref[...] = write_window(ref[...], Boxed(value, tuple(extents)), offsets, add=True)
+
+
+load = jax.jit(jtile_load, static_argnums=3)
+store = jax.jit(jtile_store)
+accumulate = jax.jit(jtile_accumulate)
+
+
+class TileOp(NamedTuple):
+    """One application of a pure op. Extents, and expressions in `params`, are ints or run-time scalars."""
+
+    op: Op
+    operands: list[Boxed]
+    params: dict[str, Any]
+    box: tuple[Any, ...]  # of the results
+
+
+class _Template:
+    """The static part of a `TileOp`, with holes for the equation's operands."""
+
+    def __init__(self, call: TileOp) -> None:
+        self.op = call.op
+        self._leaves, self._tree = jax.tree.flatten(call[1:])
+        self._holes = [place for place, leaf in enumerate(self._leaves) if isinstance(leaf, jax.Array)]
+
+    def take_operands(self) -> list[Any]:
+        operands = [self._leaves[place] for place in self._holes]
+        for place in self._holes:
+            self._leaves[place] = None
+        return operands
+
+    def filled(self, operands: Sequence[Any]) -> TileOp:
+        leaves = list(self._leaves)
+        for place, operand in zip(self._holes, operands, strict=True):
+            leaves[place] = operand
+        return TileOp(self.op, *jax.tree.unflatten(self._tree, leaves))
+
+    def __repr__(self) -> str:
+        _, _, params, _ = self.filled(["_"] * len(self._holes))
+        return f"{self.op.name}({', '.join(f'{name}={value}' for name, value in params.items())})"
+
+
+bounded_p = core.Primitive("bounded")
+bounded_p.multiple_results = True
+bounded_p.def_abstract_eval(lambda *_, op, results: list(results))
+
+
+def bounded(call: TileOp, types: Sequence[TensorType]) -> list[Any]:
+    template = _Template(call)
+    results = tuple(jax.core.ShapedArray(type_.shape, type_.dtype) for type_ in types)
+    return bounded_p.bind(*template.take_operands(), op=template, results=results)
+
+
+def decode(eqn: Any, operands: Sequence[Any]) -> TileOp:
+    """The op of a `bounded` equation, holding `operands`: whatever stands for the equation's inputs."""
+    return eqn.params["op"].filled(operands)
+
+
+def _reference(*operands: Any, op: _Template, results: Sequence[Any]) -> list[Any]:
+    call = op.filled(operands)
+    assert call.op.compute is not None
+    computed = call.op.compute(*call.operands, **call.params)
+    return list(computed) if call.op.multiple_results else [computed]
+
+
+mlir.register_lowering(bounded_p, mlir.lower_fun(_reference))

@@ -1,0 +1,43 @@
+"""The passes, in order."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+
+from jtile.lowering.passes.cover import skip_covered_init
+from jtile.lowering.passes.in_place import protect_buffers
+from jtile.lowering.passes.parallel import mark_parallel_loops
+from jtile.lowering.passes.ranks import expand_variants, unroll
+from jtile.lowering.passes.simplify import simplify
+from jtile.lowering.tiling.launches import form_launches
+from jtile.lowering.tiling.model import CostModel
+from jtile.primitives.ir import Region
+
+Pass = Callable[[Region], Region]
+
+
+def passes(model: CostModel | None, name: str) -> list[tuple[str, Pass]]:
+    """The passes for a target's cost model. The reference back end has none, and needs just the first."""
+    meaning: list[tuple[str, Pass]] = [("variants", expand_variants)]
+    if model is None:
+        return meaning
+    return [
+        *meaning,
+        ("simplify", simplify),
+        ("parallel", mark_parallel_loops),
+        ("cover", skip_covered_init),
+        ("tile", functools.partial(form_launches, model=model, name=name)),
+        ("simplify tiles", simplify),
+        ("ranks", unroll),
+        ("in place", protect_buffers),
+    ]
+
+
+def stages(program: Region, model: CostModel | None, name: str) -> Iterator[tuple[str, Region]]:
+    """The program as traced, and after each pass."""
+    yield "trace", program
+    for title, run in passes(model, name):
+        program = run(program)
+        assert not program.uses.vars and not program.uses.symbols, f"the {title} pass left {program.uses} unbound"
+        yield title, program

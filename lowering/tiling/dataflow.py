@@ -1,0 +1,51 @@
+"""Who needs what among the equations of a region, seen through the ops that are free to repeat."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from jtile.primitives.ir import Eqn, Region, Var, type_symbols
+
+
+class Dataflow:
+    """A free equation (a view, say) is no work of its own: each kernel that needs it repeats it."""
+
+    def __init__(self, region: Region) -> None:
+        self.region = region
+        self.order = {eqn: place for place, eqn in enumerate(region.eqns)}
+        self.free: set[Eqn] = set()
+        self.makers: dict[Any, Eqn] = {item: eqn for eqn in region.eqns for item in (*eqn.outvars, *eqn.binds)}
+        self.users: dict[Any, list[Eqn | None]] = defaultdict(list)  # `None` is the region's result
+        for eqn in region.eqns:
+            for item in (*eqn.uses.vars, *eqn.uses.symbols):
+                self.users[item].append(eqn)
+        for item in (*region.outvars, *type_symbols(region.outvars)):
+            self.users[item].append(None)
+
+    def sources(self, items: Iterable[Any]) -> set[Eqn]:
+        """The equations that are not free and on which `items`, variables or symbols, depend directly."""
+        found, pending = set(), list(items)
+        while pending:
+            if (eqn := self.makers.get(pending.pop())) is not None and eqn not in found:
+                found.add(eqn)
+                pending += [*eqn.uses.vars, *eqn.uses.symbols] if eqn in self.free else []
+        return found - self.free
+
+    def producers(self, eqn: Eqn) -> set[Eqn]:
+        return self.sources([*eqn.uses.vars, *eqn.uses.symbols])
+
+    def consumers(self, item: Any) -> set[Eqn | None]:
+        found: set[Eqn | None] = set()
+        pending = list(self.users[item])
+        while pending:
+            if (eqn := pending.pop()) not in found:
+                found.add(eqn)
+                pending += self.users[eqn.outvars[0]] if eqn in self.free else []
+        return found - self.free
+
+    def outputs(self, eqns: list[Eqn]) -> list[Var]:
+        """The results of `eqns` that something else needs."""
+        inside = set(eqns)
+        return [var for eqn in eqns for var in eqn.outvars if not self.consumers(var) <= inside]

@@ -1,0 +1,112 @@
+"""What the tiling pass asks of a target. Times are in nanoseconds, and only their ratios matter."""
+
+from __future__ import annotations
+
+import abc
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jtile.lowering.tiling.problem import TileProblem, is_tileable
+from jtile.lowering.tiling.split import partial_p, tile_op
+from jtile.primitives.control.cond import cond_p
+from jtile.primitives.ir import Eqn, Region
+from jtile.primitives.ops.matmul import matmul_p
+from jtile.primitives.scalars.expr import bounds
+from jtile.primitives.types import Shape
+
+_GUESSED_TRIPS = 64  # for a loop whose bounds say little
+_KNOWN_TRIPS = 1 << 20
+
+
+class Tiling(NamedTuple):
+    tiles: tuple[int, ...]  # for each grid axis of the problem
+    time: float
+    notes: tuple[str, ...] = ()  # hints that were adjusted
+
+
+class CostModel(abc.ABC):
+    workers: int
+    launch_time: float
+    thread_time: float  # less work than this stays on one worker
+    merge_cap: float = math.inf  # the most that a kernel merged from cube and vector groups may cost
+
+    @abc.abstractmethod
+    def op_time(self, eqn: Eqn, operands: Sequence[Shape], result: Shape) -> float:
+        """One worker's time for a tileable op on operands and a result of these shapes."""
+
+    @abc.abstractmethod
+    def task_timer(self, problem: TileProblem) -> Callable[[Sequence[int]], float]:
+        """Gives one worker's time for one tile of `problem`, as a function of the tile sizes."""
+
+    @abc.abstractmethod
+    def tile_choices(self, problem: TileProblem, axis: int) -> Sequence[int]:
+        """The tile sizes worth trying on one grid axis."""
+
+    @abc.abstractmethod
+    def split_chunk(self, eqn: Eqn) -> int | None:
+        """How much of the reduced axis of a matmul or reduction one tile should take; `None` for all."""
+
+    @abc.abstractmethod
+    def private_time(self, nbytes: int) -> float:
+        """What it costs to give every worker accumulators of its own, and to sum them."""
+
+    def finish_time(self, durations: Mapping[Any, float], producers: Callable[[Any], Any]) -> float:
+        """When the last of a program's kernels ends. Here they run one after another."""
+        return sum(durations.values()) + self.launch_time * len(durations)
+
+    def tiling(self, problem: TileProblem) -> Tiling:
+        """The best tile sizes that respect the hints, found by varying one or two axes at a time."""
+        fixed, notes = _hinted_tiles(problem)
+        timer = self.task_timer(problem)
+
+        def total(tiles: Sequence[int]) -> float:
+            tasks = math.prod(-(-size // tile) for size, tile in zip(problem.sizes, tiles))
+            return self.grid_time(tasks, timer(tiles))
+
+        axes = range(len(problem.sizes))
+        choices = [[fixed[axis]] if axis in fixed else self.tile_choices(problem, axis) for axis in axes]
+        best = tuple(max(sizes) for sizes in choices)
+        for a, b in [(axis, min(axis + 1, axes[-1])) for axis in (*axes[:-1], *axes)]:
+            pairs = [{a: x, b: y} for x in choices[a] for y in (choices[b] if a != b else [x])]
+            best = min((tuple(pair.get(axis, best[axis]) for axis in axes) for pair in pairs), key=total)
+        return Tiling(best, total(best), notes)
+
+    def grid_time(self, tasks: int, each: float) -> float:
+        if tasks == 1 or tasks * each < self.thread_time:
+            return tasks * each
+        # Workers start and end unevenly, which costs a part of a task.
+        return (-(-tasks // self.workers) + 0.25) * each + self.thread_time / self.workers
+
+    def serial_time(self, eqn: Eqn) -> float:
+        """One worker's time for any equation, nested regions included."""
+        if eqn.regions:
+            times = list(map(self.region_time, eqn.regions))
+            return max(times) if eqn.primitive is cond_p else sum(times) * likely_trips(eqn)
+        if not is_tileable(eqn):
+            return 1.0
+        return self.op_time(eqn, [var.aval.shape for var in eqn.invars], eqn.outvars[0].aval.shape)
+
+    def region_time(self, region: Region) -> float:
+        return sum(map(self.serial_time, region.eqns))
+
+
+def likely_trips(loop: Eqn) -> int:
+    trips = loop.params.get("trips", _GUESSED_TRIPS)
+    most = max(bounds(trips)[1], 0)
+    return most if isinstance(trips, int) or most <= _KNOWN_TRIPS else _GUESSED_TRIPS
+
+
+def _hinted_tiles(problem: TileProblem) -> tuple[dict[int, int], tuple[str, ...]]:
+    """The tile sizes that splits and hints dictate, and a note for each hint that had to be adjusted."""
+    fixed = {problem.cuts[eqn][0]: eqn.params["chunk"] for eqn in problem.eqns if eqn.primitive is partial_p}
+    notes: dict[str, None] = {}
+    for eqn in sorted(problem.eqns, key=lambda eqn: tile_op(eqn)[0].unit != "cube"):
+        cube, is_matmul = eqn.hints.cube, tile_op(eqn)[0] is matmul_p
+        wanted = ((cube[0][1], cube[2][1]) if cube else ()) if is_matmul else eqn.hints.vec or ()
+        for tile, axis, size in zip(wanted[::-1], problem.cuts[eqn][::-1], eqn.outvars[0].aval.shape[::-1]):
+            used = size if axis is None else fixed.setdefault(axis, min(tile, problem.sizes[axis]))
+            if used != min(tile, size):
+                why = "an op needs that axis whole" if axis is None else "the ops of a kernel share their tiles"
+                notes[f"the tile size {tile} became {used}: {why}"] = None
+    return fixed, tuple(notes)  # type: ignore[return-value]

@@ -1,0 +1,136 @@
+"""Rewrites the ops outside kernels into forms that share out well, before they are grouped."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jtile.lowering.buffers import carry_params
+from jtile.lowering.grid import LAYOUT_OPS, SOURCE_OPS, is_independent, sole_loop
+from jtile.lowering.tiling.model import CostModel, likely_trips
+from jtile.lowering.tiling.partition import moves_data
+from jtile.lowering.tiling.problem import is_tileable
+from jtile.lowering.tiling.split import combined, emit_split, splittable_axes
+from jtile.primitives.control.loop import build_loop, loop_p
+from jtile.primitives.ir import Eqn, Region, Var
+from jtile.primitives.ops import elementwise as ew
+from jtile.primitives.ops.creation import constant, empty_p
+from jtile.primitives.ops.matmul import matmul_p
+from jtile.primitives.ops.reductions import widened
+from jtile.primitives.ops.shapes import reshape_p, transpose_p
+from jtile.primitives.ops.windows import assemble_p, copy_p, window
+from jtile.primitives.rewriter import Rewriter
+from jtile.primitives.scalars import algebra as al
+from jtile.primitives.scalars.expr import Int
+from jtile.primitives.scalars.scalar import scalar_p
+from jtile.primitives.tensor import Tensor
+
+_LAZY_RESHAPE = 1024  # a kernel reshapes this many scattered elements faster than it is launched
+_WORTH_KERNELS = 4  # times the least work that is worth threads
+
+
+def stays_outside(eqn: Eqn, model: CostModel) -> bool:
+    """Whether a loop or condition is better run by XLA, around kernels, than inside one."""
+    if eqn.hints.fuse or not any(_has_wide_work(region, model) for region in eqn.regions):
+        return False
+    if not is_independent(eqn):
+        return True
+    trips, body = eqn.params["trips"], eqn.params["body"]
+    return isinstance(trips, int) and trips < model.workers and not sole_loop(body, list(carry_params(eqn)))
+
+
+def _has_wide_work(region: Region, model: CostModel) -> bool:
+    """Whether `region` holds a step that is worth sharing among workers."""
+    return any(
+        model.serial_time(eqn) > _WORTH_KERNELS * model.thread_time
+        for eqn in region.walk()
+        if (is_tileable(eqn) and eqn.primitive.name not in LAYOUT_OPS) or eqn.params.get("parallel")
+    )
+
+
+def prepare(program: Region, model: CostModel) -> Region:
+    return _Preparer(program, model).run(program)
+
+
+class _Preparer(Rewriter):
+    def __init__(self, program: Region, model: CostModel) -> None:
+        super().__init__()
+        self.model = model
+        self.outside = {program}  # the regions that XLA will run
+        self.region = program
+        self.scattered: set[Var] = set()  # values that lie in no memory of their own
+        self.fused = any(eqn.hints.fuse for eqn in program.walk())
+
+    def inline(self, region: Region, *args: Var) -> list[Var]:
+        around, self.region = self.region, region
+        results = super().inline(region, *args)
+        self.region = around
+        return list(map(self._in_memory, results)) if region in self.outside else results
+
+    def _in_memory(self, var: Var) -> Var:
+        return copy_p(var) if var in self.scattered else var
+
+    def rewrite(self, eqn: Eqn) -> Sequence[Var]:
+        if self.region not in self.outside:
+            return self.copy(eqn)
+        operands = self.operands(eqn)
+        if eqn.regions:
+            operands = list(map(self._in_memory, operands))
+            if eqn.primitive is loop_p and eqn.params["shared"] and self._worth_privatising(eqn):
+                return self._privatised(eqn, operands)
+            self.outside.update(eqn.regions if stays_outside(eqn, self.model) else ())
+        elif eqn.primitive is assemble_p or (eqn.primitive is reshape_p and operands[0].aval.size > _LAZY_RESHAPE):
+            operands[0] = self._in_memory(operands[0])
+        elif chunk := self._chunk(eqn):
+            return [emit_split(eqn, operands, chunk)]
+        results = self.copy(eqn, operands)
+        if eqn.primitive.name in LAYOUT_OPS | SOURCE_OPS and (moves_data(eqn) or self.scattered.intersection(operands)):
+            self.scattered.update(results)
+        return results
+
+    def _chunk(self, eqn: Eqn) -> int | None:
+        if self.fused or not (axes := splittable_axes(eqn)) or not eqn.outvars[0].aval.size:
+            return None
+        depth = eqn.invars[0].aval.shape[axes[0]]
+        parts = eqn.hints.split_k if eqn.primitive is matmul_p else None
+        chunk = -(-depth // parts) if parts else self.model.split_chunk(eqn)
+        return chunk if chunk and chunk < depth else None
+
+    def _worth_privatising(self, loop: Eqn) -> bool:
+        private = sum(loop.invars[index].aval.nbytes for index in loop.params["shared"])
+        enough = max(_WORTH_KERNELS * self.model.thread_time, self.model.private_time(private))
+        return not loop.hints.fuse and likely_trips(loop) > 1 and self.model.serial_time(loop) > enough
+
+    def _privatised(self, loop: Eqn, init: Sequence[Var]) -> list[Var]:
+        """Deals the trips round a fixed number of accumulators, so that the sum's order is always the same."""
+        lanes, trips = min(self.model.workers, likely_trips(loop)), self.ints(loop.params["trips"])
+        shared = {index: init[index].aval for index in loop.params["shared"]}
+
+        def zeros(index: int) -> Var:
+            type_ = shared[index]
+            return window(constant(0, type_.dtype, type_.shape), type_.shape, valid=type_.valid)
+
+        def lane(number: Int, *carries: Var) -> list[Var]:
+            def trip(turn: Int, *inner: Var) -> list[Var]:
+                counter = scalar_p(expr=al.add(al.mul(turn, lanes), number), dtype=np.dtype(np.int64))
+                return self.inline(loop.params["body"], counter, *inner)
+
+            start = [zeros(index) if index in shared else carry for index, carry in enumerate(carries)]
+            turns = al.cdiv(al.sub(trips, number), lanes)
+            results = build_loop(turns, start, trip, parallel=False, ranks=loop.params["ranks"])
+            for index, type_ in shared.items():
+                stacked = transpose_p(results[index], axes=(None, *range(type_.ndim)))
+                results[index] = assemble_p(carries[index], stacked, offsets=(number, *[0] * type_.ndim), add=False)
+            return results
+
+        stacks = {n: empty_p(shape=(lanes, *t.shape), dtype=t.dtype, valid=(lanes, *t.valid)) for n, t in shared.items()}
+        start = [stacks.get(index, var) for index, var in enumerate(init)]
+        results = build_loop(lanes, start, lane, parallel=True, reason=loop.params["reason"], name=loop.params["name"])
+        for index in shared:
+            results[index] = ew.add(Tensor(init[index]), ew.astype(_summed(results[index]), shared[index].dtype)).ir
+        return results
+
+
+def _summed(stack: Var) -> Tensor:
+    return Tensor(combined(widened(Tensor(stack)).ir, "max" if stack.aval.dtype == np.bool_ else "sum"))

@@ -1,0 +1,1 @@
+"""Loops, conditions and kernel launches: the primitives that hold regions."""

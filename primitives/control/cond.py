@@ -1,0 +1,91 @@
+"""`cond`: a choice between two regions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from jtile.primitives.control.values import escaping_types, from_var, is_weak, to_var
+from jtile.primitives.errors import DTypeError, ShapeError
+from jtile.primitives.ir import Op, Region, Scope, Var, build_region, current_scope, entered
+from jtile.primitives.ops.windows import as_index
+from jtile.primitives.rewriter import REGION_RULES, Rewriter
+from jtile.primitives.scalars import algebra as al
+from jtile.primitives.scalars.expr import Int
+from jtile.primitives.tensor import as_tensor
+from jtile.primitives.types import ScalarType, Type
+
+Branch = Callable[[], Sequence[Var]]
+
+
+def require_alike(what: str, first: Sequence[Var], second: Sequence[Var]) -> None:
+    """Checks that two lists of variables differ in nothing but their boxes and values."""
+    if len(first) != len(second):
+        raise ShapeError(f"{what} differ in length: {len(first)} and {len(second)}")
+    for a, b in zip((var.aval for var in first), (var.aval for var in second)):
+        if a.shape != b.shape:
+            raise ShapeError(f"{what} differ in shape: {a.shape} and {b.shape}")
+        if type(a) is not type(b) or (not isinstance(a, ScalarType) and a.dtype != b.dtype):
+            kinds = ["a Scalar" if isinstance(x, ScalarType) else x.dtype.name for x in (a, b)]
+            raise DTypeError(f"{what} differ in type: {kinds[0]} and {kinds[1]}; cast with `astype`")
+
+
+def _infer_cond(*, pred: Int, branches: tuple[Region, Region]) -> list[Type]:
+    require_alike("the results of the true and false branches", branches[1].outvars, branches[0].outvars)
+    return escaping_types(branches, pred)
+
+
+# Runs `branches[pred]`; `pred` is 0 or 1.
+cond_p = Op("cond", _infer_cond, multiple_results=True)
+
+
+def build_cond(pred: Int, on_true: Branch, on_false: Branch) -> list[Var]:
+    """`cond_p`, for passes. A constant condition leaves just its branch."""
+    pred = al.truth(pred)
+    if isinstance(pred, int):
+        return list(on_true() if pred else on_false())
+    facts = current_scope().facts
+    taken = build_region([], on_true, facts.assuming(pred))
+    return cond_p(pred=pred, branches=(build_region([], on_false, facts.assuming(pred, False)), taken))
+
+
+def _rewrite_cond(rewriter: Rewriter, _: Sequence[Var], *, pred: Int, branches: tuple[Region, Region]) -> list[Var]:
+    return build_cond(pred, lambda: rewriter.inline(branches[1]), lambda: rewriter.inline(branches[0]))
+
+
+REGION_RULES[cond_p] = _rewrite_cond
+
+
+def adopt_type(var: Var, other: Var) -> Var:
+    """Gives a Python number the dtype of the tensor that it must match, if it is of no lower kind."""
+    if not is_weak(var) or isinstance(other.aval, ScalarType) or var.aval.shape != other.aval.shape:
+        return var
+    tensor = as_tensor(from_var(var))
+    if other.aval.weak:
+        return tensor.ir if tensor.dtype == other.aval.dtype else (tensor + other.aval.dtype.type(0).item()).ir
+    lossy = tensor.dtype.kind == "f" and not jax.dtypes.issubdtype(other.aval.dtype, jax.numpy.floating)
+    return var if lossy else tensor.astype(other.aval.dtype).ir
+
+
+def cond(pred: Any, on_true: Callable[..., Any], on_false: Callable[..., Any], *operands: Any) -> Any:
+    """`on_true(*operands)` if `pred` is not 0, else `on_false(*operands)`. Only that branch runs."""
+    test = al.truth(as_index(pred, "a condition"))
+    if isinstance(test, int):
+        return (on_true if test else on_false)(*operands)
+    parent = current_scope()
+    scopes = [Scope(parent, parent.facts.assuming(test, holds)) for holds in (True, False)]
+    results, trees = [], []
+    for scope, branch in zip(scopes, (on_true, on_false)):
+        with entered(scope):
+            leaves, tree = jax.tree.flatten(branch(*operands))
+            results.append([to_var(leaf) for leaf in leaves])
+            trees.append(tree)
+    if trees[0] != trees[1]:
+        raise ShapeError(f"cond: the true branch gives {trees[0]}, but the false branch gives {trees[1]}")
+    regions = []
+    for scope, own, other in zip(scopes, results, results[::-1]):
+        with entered(scope):
+            regions.append(Region([], list(map(adopt_type, own, other)), scope.eqns))
+    return jax.tree.unflatten(trees[0], map(from_var, cond_p(pred=test, branches=(regions[1], regions[0]))))

@@ -1,0 +1,111 @@
+"""Tensors made from nothing: constants and ranges."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from jtile.primitives.errors import ArgumentError, DTypeError
+from jtile.primitives.ir import Op, Var
+from jtile.primitives.scalars.expr import Expr
+from jtile.primitives.scalars.scalar import Scalar, exact, is_scalar
+from jtile.primitives.tensor import Tensor, as_dtype, as_shape, as_tensor
+from jtile.primitives.types import Shape, TensorType, default_int
+
+
+def _full(*, shape: Shape, dtype: np.dtype, value: Any, weak: bool) -> Any:
+    return lax.full(shape, value if isinstance(value, jax.Array) else np.array(value).astype(dtype), dtype)
+
+
+# `value` is a Python number or an expression.
+full_p = Op("full", lambda *, shape, dtype, value, weak: TensorType(shape, dtype, shape, weak), _full)
+iota_p = Op(
+    "iota",
+    lambda *, shape, dtype, axis: TensorType(shape, dtype, shape),
+    lambda *, shape, dtype, axis: lax.broadcasted_iota(dtype, shape, axis),
+)
+# Memory that the program goes on to overwrite, over the whole of `valid`, before it reads any.
+empty_p = Op(
+    "empty",
+    lambda *, shape, dtype, valid: TensorType(shape, dtype, valid),
+    lambda *, shape, dtype, valid: lax.full(shape, 0, dtype),
+)
+
+
+def constant(value: Any, dtype: np.dtype, shape: Shape = (), weak: bool = False) -> Var:
+    if not isinstance(value, Expr):
+        try:
+            with np.errstate(over="ignore"):
+                value = np.array(value, dtype).item()
+        except (OverflowError, ValueError):
+            raise DTypeError(f"the constant {value} does not fit in {dtype}") from None
+    return full_p(shape=shape, dtype=dtype, value=value, weak=weak)
+
+
+def empty_like(type_: TensorType) -> Var:
+    return empty_p(shape=type_.shape, dtype=type_.dtype, valid=type_.valid)
+
+
+@as_tensor.register(numbers.Real)
+@as_tensor.register(np.generic)
+def _number_as_tensor(x: Any) -> Tensor:
+    weak = not isinstance(x, np.generic | bool)
+    return Tensor(constant(x, as_dtype(type(x)), weak=weak))
+
+
+@as_tensor.register
+def _scalar_as_tensor(x: Scalar) -> Tensor:
+    return Tensor(constant(exact(x), default_int(), weak=True))
+
+
+def full(shape: Any, fill_value: Any, dtype: Any = None) -> Tensor:
+    """A fully valid tensor of `fill_value`."""
+    if isinstance(fill_value, numbers.Real):
+        kind = as_dtype(type(fill_value) if dtype is None else dtype)
+        return Tensor(constant(fill_value, kind, as_shape(shape)))
+    value = as_tensor(fill_value)
+    return value.astype(value.dtype if dtype is None else dtype).broadcast_to(shape)
+
+
+def zeros(shape: Any, dtype: Any = None) -> Tensor:
+    return full(shape, 0.0, dtype)
+
+
+def ones(shape: Any, dtype: Any = None) -> Tensor:
+    return full(shape, 1.0, dtype)
+
+
+def full_like(x: Any, fill_value: Any, dtype: Any = None) -> Tensor:
+    """A fully valid tensor with the static shape of `x`."""
+    x = as_tensor(x)
+    return full(x.shape, fill_value, x.dtype if dtype is None else dtype)
+
+
+def zeros_like(x: Any, dtype: Any = None) -> Tensor:
+    return full_like(x, 0, dtype)
+
+
+def ones_like(x: Any, dtype: Any = None) -> Tensor:
+    return full_like(x, 1, dtype)
+
+
+def iota(shape: Shape, axis: int) -> Tensor:
+    """The index along `axis`, with size 1 on the other axes of `shape`."""
+    sizes = tuple(size if one == axis else 1 for one, size in enumerate(shape))
+    return Tensor(iota_p(shape=sizes, dtype=default_int(), axis=axis))
+
+
+def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Tensor:
+    """As in NumPy. `start` and `stop` may be run-time scalars a constant distance apart."""
+    start, stop = (0, start) if stop is None else (start, stop)
+    span, step = (x.__index__() if is_scalar(x) else x for x in (stop - start, step))
+    if step == 0:
+        raise ArgumentError("arange: the step must not be 0")
+    steps = iota((max(0, int(-(-span // step))),), 0)
+    scaled = steps if isinstance(step, int) and step == 1 else steps * step
+    values = scaled if isinstance(start, int) and start == 0 else scaled + start
+    return values if dtype is None else values.astype(dtype)

@@ -1,0 +1,70 @@
+"""Python's operators and the array methods, for `Tensor` and `Scalar`."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jtile.primitives.ops import elementwise as ew
+from jtile.primitives.ops import indexing, reductions, shapes, windows
+from jtile.primitives.ops.matmul import matmul
+from jtile.primitives.ops.packing import Packed
+from jtile.primitives.scalars.scalar import Scalar, is_scalar
+from jtile.primitives.tensor import Tensor
+
+_OPERANDS = (Tensor, Scalar, Packed, numbers.Real, np.generic, np.ndarray, jax.Array)
+
+
+def _logic_or_bits(logic: Callable[..., Any], bits: Callable[..., Any]) -> Callable[..., Any]:
+    """Between scalars an operator is logic; beside a tensor, a scalar that is 0 or 1 counts as a bool."""
+
+    def as_operand(x: Any) -> Any:
+        return ew.astype(x, bool) if isinstance(x, Scalar) and x.bounds[0] >= 0 and x.bounds[1] <= 1 else x
+
+    return lambda a, b: logic(a, b) if is_scalar(a) and is_scalar(b) else bits(as_operand(a), as_operand(b))
+
+
+_ARITHMETIC = {
+    **{"add": ew.add, "sub": ew.subtract, "mul": ew.multiply, "truediv": ew.divide, "pow": ew.power},
+    **{"floordiv": ew.floor_divide, "mod": ew.remainder, "matmul": matmul, "xor": ew.bitwise_xor},
+    **{"lshift": ew.left_shift, "rshift": ew.right_shift},
+    "and": _logic_or_bits(ew.logical_and, ew.bitwise_and),
+    "or": _logic_or_bits(ew.logical_or, ew.bitwise_or),
+}
+_COMPARISONS = {
+    **{"eq": ew.equal, "ne": ew.not_equal, "lt": ew.less},
+    **{"le": ew.less_equal, "gt": ew.greater, "ge": ew.greater_equal},
+}
+_TENSOR_METHODS = {
+    **{"__neg__": ew.negative, "__pos__": lambda x: x, "__abs__": ew.abs, "__invert__": ew.invert},
+    **{"__getitem__": indexing.get_item, "at": property(indexing.At), "astype": ew.astype, "clip": ew.clip},
+    **{"T": property(shapes.transpose), "mT": property(lambda x: shapes.swapaxes(x, -1, -2))},
+    "reshape": lambda x, *shape: shapes.reshape(x, shape[0] if len(shape) == 1 else shape),
+    "transpose": lambda x, *axes: shapes.transpose(x, axes[0] if len(axes) == 1 and axes != (0,) else axes or None),
+    "fill": windows.fill,
+    **{name: getattr(shapes, name) for name in ("squeeze", "swapaxes", "broadcast_to")},
+    **{name: getattr(reductions, name) for name in ("sum", "prod", "max", "min", "mean", "var", "std")},
+    **{name: getattr(reductions, name) for name in ("any", "all", "argmax", "argmin", "cumsum", "cumprod")},
+}
+
+
+def _operator(op: Callable[..., Any], reflected: bool = False) -> Callable[[Any, Any], Any]:
+    def method(self: Any, other: Any) -> Any:
+        if not isinstance(other, _OPERANDS):
+            return NotImplemented
+        return op(other, self) if reflected else op(self, other)
+
+    return method
+
+
+for _class in (Tensor, Scalar):
+    for _name, _op in (_ARITHMETIC | _COMPARISONS).items():
+        setattr(_class, f"__{_name}__", _operator(_op))
+    for _name, _op in _ARITHMETIC.items():
+        setattr(_class, f"__r{_name}__", _operator(_op, reflected=True))
+for _name, _method in _TENSOR_METHODS.items():
+    setattr(Tensor, _name, _method)

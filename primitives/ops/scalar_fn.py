@@ -1,0 +1,137 @@
+"""Elementwise JAX functions, traced on scalars. Each back end applies one to whole tiles."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend import core
+
+from jtile.primitives import compat
+from jtile.primitives.errors import DTypeError, Error, UnsupportedError
+
+Signature = tuple[tuple[np.dtype, bool], ...]  # each operand's dtype, and whether it is weak
+
+_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2", "eval_jaxpr"}
+_IDENTITIES = {"stop_gradient", "copy", "copy_p", "broadcast_in_dim", "reshape", "squeeze", "pvary", "name"}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ScalarFn:
+    """`jaxpr` is a flat run of elementwise `lax` primitives on scalars, with one result and no constants.
+
+    `call` computes the same from JAX scalars, and still has any custom derivative rules.
+    """
+
+    name: str
+    jaxpr: core.Jaxpr
+    call: Callable[..., Any]
+
+    @property
+    def result(self) -> Any:
+        return self.jaxpr.outvars[0].aval
+
+    @property
+    def is_identity(self) -> bool:
+        return len(self.jaxpr.invars) == 1 and self.jaxpr.outvars[0] is self.jaxpr.invars[0]
+
+    def apply(self, *arrays: Any) -> Any:
+        """The function on arrays that broadcast together."""
+        shape = np.broadcast_shapes(*(array.shape for array in arrays))
+
+        def stretch(x: Any) -> Any:
+            return lax.broadcast_in_dim(x, shape, range(np.ndim(x)))
+
+        def step(eqn: Any, args: list[Any]) -> Any:
+            result = _bind(eqn, [stretch(arg) for arg in args])
+            # Left alone, XLA skips a rounding to a narrow float when a wider use follows.
+            narrow = jax.dtypes.issubdtype(result.dtype, np.floating) and result.dtype.itemsize < 4
+            return lax.optimization_barrier(result) if narrow else result
+
+        return stretch(_interpret(self.jaxpr, arrays, step)[0])
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def _bind(eqn: Any, args: Sequence[Any]) -> Any:
+    return eqn.primitive.bind(*args, **eqn.params)
+
+
+def _interpret(jaxpr: Any, args: Sequence[Any], step: Callable[[Any, list[Any]], Any]) -> list[Any]:
+    env = dict(zip([*jaxpr.constvars, *jaxpr.invars], args, strict=True))
+
+    def value(atom: Any) -> Any:
+        if not isinstance(atom, core.Literal):
+            return env[atom]
+        return np.asarray(atom.val, atom.aval.dtype)[()]
+
+    for eqn in jaxpr.eqns:
+        results = step(eqn, [value(atom) for atom in eqn.invars])
+        env.update(zip(eqn.outvars, results if eqn.primitive.multiple_results else [results]))
+    return [value(atom) for atom in jaxpr.outvars]
+
+
+def _is_plain(eqn: Any) -> bool:
+    return eqn.primitive.name not in _CALLS | _IDENTITIES
+
+
+def _inline(eqn: Any, args: list[Any]) -> Any:
+    if _is_plain(eqn):
+        return _bind(eqn, args)
+    if eqn.primitive.name in _IDENTITIES:
+        return args[:1] if eqn.primitive.multiple_results else args[0]
+    inner, consts = compat.open_jaxpr(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"])
+    return _interpret(inner, [*consts, *args], _inline)
+
+
+def _require_elementwise(name: str, jaxpr: Any) -> None:
+    for eqn in jaxpr.eqns:
+        nested = list(core.jaxprs_in_params(eqn.params))
+        if eqn.effects or (nested and _is_plain(eqn)) or any(var.aval.shape for var in (*eqn.invars, *eqn.outvars)):
+            raise UnsupportedError(
+                f"jt.map needs an elementwise function, but {name} uses `{eqn.primitive.name}` "
+                "on arrays, with control flow or with side effects"
+            )
+        for inner in nested:
+            _require_elementwise(name, inner)
+
+
+def trace_scalar_fn(fn: Callable[..., Any], name: str, signature: Signature) -> tuple[ScalarFn, list[Any]]:
+    """Traces `fn`. The scalar arrays that it closes over come back too, and are its first operands."""
+    avals = [jax.ShapeDtypeStruct((), dtype, weak_type=weak) for dtype, weak in signature]
+    try:
+        closed = jax.make_jaxpr(lambda *xs: fn(*xs))(*avals)
+    except Error:
+        raise
+    except (TypeError, ValueError, OverflowError) as error:
+        dtypes = " and ".join(dtype.name for dtype, _ in signature)
+        raise DTypeError(f"{name} cannot take {dtypes}: {error}") from error
+    jaxpr, consts = compat.open_jaxpr(closed)
+    if len(jaxpr.outvars) != 1 or jaxpr.outvars[0].aval.shape:
+        raise DTypeError(f"jt.map needs a function with one scalar result, but {name} gives {closed.out_avals}")
+    _require_elementwise(name, jaxpr)
+
+    def call(*args: Any) -> Any:
+        return jax.core.eval_jaxpr(jaxpr, args[: len(consts)], *args[len(consts) :])[0]
+
+    flat = jaxpr
+    if consts or not all(map(_is_plain, jaxpr.eqns)):
+        lifted = [jax.ShapeDtypeStruct((), var.aval.dtype, weak_type=var.aval.weak_type) for var in jaxpr.constvars]
+        flat, _ = compat.open_jaxpr(jax.make_jaxpr(lambda *xs: _interpret(jaxpr, xs, _inline))(*lifted, *avals))
+    return ScalarFn(name, flat, call), consts
+
+
+@functools.lru_cache(maxsize=4096)
+def _library_fn(fn: Callable[..., Any], name: str, signature: Signature, *_settings: Any) -> ScalarFn:
+    return trace_scalar_fn(fn, name, signature)[0]
+
+
+def library_fn(fn: Callable[..., Any], name: str, signature: Signature) -> ScalarFn:
+    """Traces a function that closes over nothing, once for each signature."""
+    return _library_fn(fn, name, signature, jax.config.jax_enable_x64, jax.config.jax_numpy_dtype_promotion)

@@ -1,0 +1,224 @@
+"""Moving data through windows at run-time offsets: `view`, `assemble`, `read` and `fill`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from jtile.primitives.errors import BoxError, DTypeError, ShapeError
+from jtile.primitives.ir import Boxed, Op, Var, current_scope, fresh_symbol
+from jtile.primitives.ops.boxes import box_mask, follows_except, masked
+from jtile.primitives.scalars import algebra as al
+from jtile.primitives.scalars.expr import Int, bounds, symbols_of
+from jtile.primitives.scalars.scalar import Scalar, exact, in_scope, is_scalar, narrowed
+from jtile.primitives.tensor import Tensor, as_shape, as_tensor
+from jtile.primitives.types import Box, ScalarType, Shape, TensorType, integer_range
+
+Limits = tuple[Int | None, ...]
+
+
+def window_box(within: Box, offsets: Box, sizes: Sequence[Int], shape: Shape) -> Box:
+    """The part of a window of `sizes` (at most `shape`) at `offsets` that lies in the box `within`."""
+    return tuple(
+        al.minimum(size, al.maximum(al.sub(extent, offset), 0), al.mul(al.ge(offset, 0), static))
+        for extent, offset, size, static in zip(within, offsets, sizes, shape)
+    )
+
+
+def _require_rank(what: str, x: TensorType, **per_axis: Sequence[Any]) -> None:
+    for name, items in per_axis.items():
+        if len(items) != x.ndim:
+            raise ShapeError(f"{what}: a tensor of shape {x.shape} has rank {x.ndim}, but {name} is {tuple(items)}")
+
+
+def _infer_view(x: TensorType, *, shape: Shape, offsets: Box, valid: Limits) -> TensorType:
+    _require_rank("view", x, shape=shape, offsets=offsets, valid=valid)
+    sizes = [size if limit is None else al.clamp(limit, 0, size) for size, limit in zip(shape, valid)]
+    return x.replace(shape=shape, valid=window_box(x.valid, offsets, sizes, shape))
+
+
+def _nearest_block(dims: Shape, shape: Shape, offsets: Sequence[Any]) -> tuple[list[Any], list[int], list[Any]]:
+    """The start and size of the block inside `dims` that covers most of a window, and the window's shift in it."""
+    sizes = [min(dim, size) for dim, size in zip(dims, shape)]
+
+    def clamp(x: Any, hi: int) -> Any:
+        return max(0, min(x, hi)) if isinstance(x, int) else lax.clamp(np.int64(0), x, np.int64(hi))
+
+    starts = [0 if dim == size else clamp(offset, dim - size) for offset, dim, size in zip(offsets, dims, sizes)]
+    # A unit window is either aligned with its block or empty.
+    shifts = [clamp(at - start, size) if size > 1 else 0 for at, start, size in zip(offsets, starts, sizes)]
+    return starts, sizes, shifts
+
+
+def _is_zero(x: Any) -> bool:
+    return isinstance(x, int) and x == 0
+
+
+def _slice(data: Any, starts: Sequence[Any], sizes: Sequence[int]) -> Any:
+    return lax.dynamic_slice(data, [lax.convert_element_type(at, np.int64) for at in starts], sizes)
+
+
+def read_window(data: Any, shape: Shape, offsets: Sequence[Any]) -> Any:
+    """A window that may overhang, at a cost that does not depend on the size of `data`."""
+    starts, sizes, shifts = _nearest_block(data.shape, shape, offsets)
+    block = _slice(data, starts, sizes)
+    room = [(0, want - have if _is_zero(shift) else want, 0) for want, have, shift in zip(shape, sizes, shifts)]
+    return _slice(lax.pad(block, np.zeros((), data.dtype), room), shifts, shape)
+
+
+def write_window(data: Any, patch: Boxed, offsets: Sequence[Any], add: bool) -> Any:
+    """`data` with the box of `patch` written, or added, at `offsets`. The box must fit."""
+    starts, sizes, shifts = _nearest_block(data.shape, patch.data.shape, offsets)
+
+    def shifted(x: Any) -> Any:
+        room = [0 if _is_zero(shift) else size for size, shift in zip(sizes, shifts)]
+        padded = lax.pad(x, np.zeros((), x.dtype), [(before, 0, 0) for before in room])
+        return _slice(padded, [before - shift for before, shift in zip(room, shifts)], sizes)
+
+    old = _slice(data, starts, sizes)
+    new = old + shifted(patch.data) if add else shifted(patch.data)
+    if (mask := box_mask(patch.data.shape, patch.box)) is not None:
+        new = lax.select(shifted(mask), new, old)
+    return lax.dynamic_update_slice(data, new, [lax.convert_element_type(at, np.int64) for at in starts])
+
+
+def _view_follows(x: TensorType, *, shape: Shape, offsets: Box, valid: Limits) -> list[list[int | None]]:
+    cut = [axis for axis in range(x.ndim) if (shape[axis], offsets[axis], valid[axis]) != (x.shape[axis], 0, None)]
+    return [follows_except(x.ndim, *cut)]
+
+
+view_p = Op(
+    "view", _infer_view, lambda x, *, shape, offsets, valid: read_window(x.data, shape, offsets), _view_follows
+)
+
+
+def _infer_assemble(dst: TensorType, src: TensorType, *, offsets: Box, add: bool) -> TensorType:
+    _require_rank("assemble", dst, offsets=offsets, **{"the source's shape": src.shape})
+    if src.dtype != dst.dtype:
+        raise DTypeError(f"assemble: cannot write {src.dtype} into {dst.dtype}")
+    return dst.replace(weak=False)
+
+
+# Writes, or with `add` accumulates, the box that `written_box` gives. Back ends do so with `write_window`.
+assemble_p = Op("assemble", _infer_assemble)
+
+
+def written_box(dst: TensorType, src: TensorType, offsets: Box) -> Box:
+    return window_box(dst.valid, offsets, src.valid, src.shape)
+
+
+def _infer_read(x: TensorType, *, indices: Box, default: Int | None) -> ScalarType:
+    _require_rank("read", x, indices=indices)
+    if x.dtype.kind not in "biu":
+        raise DTypeError(f"read needs an integer or boolean tensor, but got {x.dtype}; for floats use `t[i]`")
+    (lo, hi), (default_lo, default_hi) = integer_range(x.dtype), bounds(read_default(x.dtype, default))
+    return ScalarType(fresh_symbol("r", min(lo, default_lo), max(hi, default_hi)), np.dtype(np.int64))
+
+
+def read_default(dtype: np.dtype, default: Any) -> Any:
+    return default if default is not None else 0 if dtype == np.bool_ else -1
+
+
+def inside_box(x: TensorType, indices: Box) -> Int:
+    """1 if `indices` name a valid element of `x`."""
+    return al.minimum(1, *window_box(x.valid, indices, [1] * x.ndim, (1,) * x.ndim))
+
+
+# Back ends load a unit window whose extents are `inside_box`, and choose between it and the default.
+read_p = Op("read", _infer_read)
+
+
+def _infer_fill(x: TensorType, value: TensorType) -> TensorType:
+    if value.shape or value.dtype != x.dtype:
+        raise ShapeError(f"fill: the value for {x} must be a single {x.dtype}, but got {value}")
+    return x.replace(valid=x.shape)
+
+
+fill_p = Op(
+    "fill", _infer_fill, lambda x, value: masked(x, value.data), lambda x, value: [range(x.ndim), []]
+)
+# The same value in memory of its own, which `assemble` may then overwrite.
+copy_p = Op("copy", lambda x: x, lambda x: x.data, lambda x: [range(x.ndim)])
+
+
+def as_scalar(x: Any, what: str) -> Scalar | int:
+    """An int, a scalar, or the one element of a 0-d integer tensor."""
+    if is_scalar(x):
+        return x
+    if isinstance(x, Tensor | jax.Array | np.ndarray) and x.dtype.kind in "biu" and not x.shape:
+        return read(x)
+    raise DTypeError(f"{what} must be an int or a Scalar, but got {x!r}; `jt.read` takes one from a tensor")
+
+
+def as_index(x: Any, what: str) -> Int:
+    """An offset, extent, bound or condition, as it enters the program."""
+    return narrowed(exact(as_scalar(x, what)))
+
+
+def _as_tuple(items: Any) -> tuple[Any, ...]:
+    return tuple(items) if isinstance(items, Sequence) else (items,)
+
+
+def window_offsets(what: str, offsets: Any, shape: Shape) -> Box:
+    """Converts offsets, refusing one that would silently lose the start of a window as it crosses zero."""
+    converted = tuple(as_index(offset, "an offset") for offset in _as_tuple(offsets))
+    for offset, size in zip(converted, shape):
+        if size <= 1 or bounds(offset)[0] >= 0 or bounds(offset)[1] < 0:
+            continue
+        facts = current_scope().facts
+        if not facts.le(0, offset) and not facts.with_nonnegative(symbols_of(offset)).clear_of_zero(offset, size):
+            raise BoxError(
+                f"{what}: the offset {offset} may be negative, which would empty the whole window of {size}; "
+                "clamp it with `jt.maximum(offset, 0)` and pass the length that is left as `valid=`"
+            )
+    return converted
+
+
+def window(x: Var, shape: Shape, offsets: Sequence[Int] | None = None, valid: Limits | None = None) -> Var:
+    """`view_p`, for passes."""
+    ndim = len(shape)
+    return view_p(x, shape=tuple(shape), offsets=tuple(offsets or [0] * ndim), valid=tuple(valid or [None] * ndim))
+
+
+def view(x: Any, shape: Any, offsets: Any, valid: Any = None) -> Tensor:
+    """A window of static `shape` at run-time `offsets`. It may overhang, and `valid` cuts it further."""
+    x, shape = as_tensor(x), as_shape(shape)
+    limits = [None] * len(shape) if valid is None else _as_tuple(valid)
+    return Tensor(
+        view_p(
+            x.ir,
+            shape=shape,
+            offsets=window_offsets("view", offsets, shape),
+            valid=tuple(None if limit is None else as_index(limit, "a valid extent") for limit in limits),
+        )
+    )
+
+
+def assemble(dst: Any, src: Any, offsets: Any, *, add: bool = False) -> Tensor:
+    """`dst` with the valid box of `src` written (or added) at `offsets`, clipped to the box of `dst`."""
+    dst, src = as_tensor(dst), as_tensor(src)
+    at = window_offsets("assemble", offsets, src.shape)
+    return Tensor(assemble_p(dst.ir, src.astype(dst.dtype).ir, offsets=at, add=bool(add)))
+
+
+def read(x: Any, *indices: Any, default: Any = None) -> Scalar:
+    """One element of an integer or boolean tensor. Outside the box it is `default`, or else -1 (false)."""
+    if isinstance(x, Scalar) and not indices:
+        return x
+    at = tuple(as_index(index, "an index") for index in indices)
+    fallback = None if default is None else as_index(default, "the default")
+    var, scope = as_tensor(x).ir, current_scope()
+    # Equal reads share a symbol, so that the boxes they give are known to be equal.
+    if (result := scope.recall(key := (read_p, var, at, fallback))) is None:
+        result = scope.memo[key] = read_p(var, indices=at, default=fallback)
+    return in_scope(result.aval.expr)
+
+
+def fill(x: Any, value: Any = 0) -> Tensor:
+    """`x` made fully valid, with `value` outside its old box."""
+    x = as_tensor(x)
+    return x if x.type.is_full else Tensor(fill_p(x.ir, as_tensor(value).astype(x.dtype).ir))

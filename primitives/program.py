@@ -1,0 +1,39 @@
+"""Tracing a Python function into a program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from jtile.primitives.control.values import from_var, to_var
+from jtile.primitives.ir import Region, Var, fresh_scalar, new_program
+from jtile.primitives.ops.windows import fill
+from jtile.primitives.scalars.scalar import is_scalar
+from jtile.primitives.tensor import array_type
+from jtile.primitives.types import Type
+
+
+class Traced(NamedTuple):
+    """A program whose last parameters take `captured`, the arrays that the function closed over."""
+
+    program: Region
+    captured: list[Any]
+    results: Any  # the pytree structure
+
+
+def argument_type(array: Any, name: str) -> Type:
+    """0-d integers arrive as scalars, and every other array as a fully valid tensor."""
+    type_ = array_type(array)
+    return fresh_scalar(name, type_.dtype) if not type_.shape and type_.dtype.kind in "iu" else type_
+
+
+def trace_program(fn: Callable[..., Any], arrays: Sequence[Any], names: Sequence[str]) -> Traced:
+    """Traces `fn(*tensors_and_scalars)`. The program's results are zero outside their boxes."""
+    with new_program() as scope:
+        params = [Var(argument_type(array, name)) for array, name in zip(arrays, names, strict=True)]
+        leaves, tree = jax.tree.flatten(fn(*map(from_var, params)))
+        results = [to_var(leaf if is_scalar(leaf) else fill(leaf)) for leaf in leaves]
+    program = Region([*params, *(var for _, var in scope.captured.values())], results, scope.eqns)
+    return Traced(program, [array for array, _ in scope.captured.values()], tree)

@@ -1,0 +1,1 @@
+"""Integer expressions: their nodes, simplifier, prover, public wrapper and JSON form."""

@@ -1,0 +1,18 @@
+import functools
+
+import pytest
+
+import jtile as jt
+
+BACKENDS = ("cpu", "interpret", "xla")
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def kernel(backend):
+    """`jt.kernel`, on each back end in turn."""
+    return functools.partial(jt.kernel, backend=backend)
