@@ -38,7 +38,9 @@ class Kernel:
         if not callable(fn):
             raise DTypeError(f"kernel takes a function, but got {fn!r}; options go by keyword")
         if backend not in BACKENDS:
-            raise ArgumentError(f"unknown backend {backend!r}; choose one of {', '.join(map(repr, BACKENDS))}")
+            raise ArgumentError(
+                f"unknown backend {backend!r}; choose one of {', '.join(map(repr, BACKENDS))}"
+            )
         functools.update_wrapper(self, fn, updated=())
         self.fn, self.backend, self.check = fn, backend, bool(check)
         self.name: str = getattr(fn, "__name__", "kernel")
@@ -53,17 +55,23 @@ class Kernel:
             return jax.tree.unflatten(traced.results, results)
 
         staged.__name__, staged.__signature__ = self.name, self.signature  # type: ignore[attr-defined]
-        self._jitted = jax.jit(staged, static_argnames=self.static_argnames, donate_argnames=self.donate_argnames)
+        self._jitted = jax.jit(
+            staged, static_argnames=self.static_argnames, donate_argnames=self.donate_argnames
+        )
 
     def _parameters(self, option: str, names: str | Iterable[str]) -> tuple[str, ...]:
         names = (names,) if isinstance(names, str) else tuple(names)
         if unknown := [name for name in names if name not in self.signature.parameters]:
-            raise ArgumentError(f"{option} names {unknown}, but the parameters of {self.name} are {self.signature}")
+            raise ArgumentError(
+                f"{option} names {unknown}, but the parameters of {self.name} are {self.signature}"
+            )
         return names
 
     def with_options(self, **options: Any) -> Kernel:
         """The same function as a kernel with other options, such as `backend="xla"`."""
-        current = {name: getattr(self, name) for name in ("backend", "static_argnames", "donate_argnames", "check")}
+        current = {
+            name: getattr(self, name) for name in ("backend", "static_argnames", "donate_argnames", "check")
+        }
         return kernel(self.fn, **{**current, **options})
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -94,7 +102,10 @@ class Kernel:
     def _trace(self, args: tuple, kwargs: dict[str, Any]) -> tuple[Traced, list[Any]]:
         bound, dynamic = self._split(args, kwargs)
         leaves, tree = jax.tree.flatten_with_path(list(dynamic.values()))
-        names = [list(dynamic)[path[0].idx] + re.sub(r"\W+", "_", jax.tree_util.keystr(path[1:])) for path, _ in leaves]
+        names = [
+            list(dynamic)[path[0].idx] + re.sub(r"\W+", "_", jax.tree_util.keystr(path[1:]))
+            for path, _ in leaves
+        ]
         arrays = [leaf for _, leaf in leaves]
 
         def flat(*values: Any) -> Any:
@@ -122,7 +133,9 @@ def _require_argument(what: str, leaf: Any) -> None:
     limits = np.iinfo(default_int())
     if isinstance(leaf, int) and not limits.min <= leaf <= limits.max:
         raise ArgumentError(f"{what} is {leaf}, which does not fit in {limits.dtype}") from None
-    if not isinstance(leaf, numbers.Real) and not jax.dtypes.issubdtype(getattr(leaf, "dtype", object), np.number):
+    if not isinstance(leaf, numbers.Real) and not jax.dtypes.issubdtype(
+        getattr(leaf, "dtype", object), np.number
+    ):
         if getattr(leaf, "dtype", None) != np.bool_:
             raise DTypeError(
                 f"{what} must hold arrays and numbers, but holds {leaf!r:.60}; or list it in `static_argnames`"
@@ -152,7 +165,9 @@ def kernel(
     def decorate(fn: Callable[..., Any]) -> Kernel:
         if isinstance(fn, Kernel):  # its function, keeping the arguments that must be static
             names = (static_argnames,) if isinstance(static_argnames, str) else static_argnames
-            return Kernel(fn.fn, backend, dict.fromkeys((*fn.static_argnames, *names)), donate_argnames, check)
+            return Kernel(
+                fn.fn, backend, dict.fromkeys((*fn.static_argnames, *names)), donate_argnames, check
+            )
         return Kernel(fn, backend, static_argnames, donate_argnames, check)
 
     return decorate if fn is None else decorate(fn)

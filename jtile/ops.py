@@ -3,9 +3,18 @@
 from jtile.primitives.control import cond as _cond
 from jtile.primitives.control import loop as _loop
 from jtile.primitives.control import while_loop as _while
-from jtile.primitives.ops import conv as _conv, creation as _creation, elementwise as _elementwise, gather as _gather, joins as _joins, packing as _packing, reductions as _reductions, shapes as _shapes, sorting as _sorting, windows as _windows
+from jtile.primitives.ops import conv as _conv
+from jtile.primitives.ops import creation as _creation
+from jtile.primitives.ops import elementwise as _elementwise
+from jtile.primitives.ops import gather as _gather
+from jtile.primitives.ops import joins as _joins
 from jtile.primitives.ops import matmul as _matmul
+from jtile.primitives.ops import packing as _packing
+from jtile.primitives.ops import reductions as _reductions
+from jtile.primitives.ops import shapes as _shapes
 from jtile.primitives.ops import softmax as _softmax
+from jtile.primitives.ops import sorting as _sorting
+from jtile.primitives.ops import windows as _windows
 from jtile.standalone import standalone as _op
 
 # Moving data

@@ -48,9 +48,15 @@ def standalone(op: Op, *, on_scalars: bool = False) -> Op:
         # The text keeps apart constants that compare equal, such as 1, 1.0 and True.
         static = tuple((repr(leaf), leaf) for leaf in marked)
         if not all(isinstance(leaf, Hashable) for leaf in marked):
-            raise DTypeError(f"{op.__name__} takes arrays, numbers and hashable options, but got {args} and {kwargs}")
+            raise DTypeError(
+                f"{op.__name__} takes arrays, numbers and hashable options, but got {args} and {kwargs}"
+            )
         # A function may close over values that have changed since the last call, so it is traced anew.
-        build = _kernel_of.__wrapped__ if any(getattr(leaf, "__closure__", None) for leaf in marked) else _kernel_of
+        build = (
+            _kernel_of.__wrapped__
+            if any(getattr(leaf, "__closure__", None) for leaf in marked)
+            else _kernel_of
+        )
         return build(op, tree, static)(arrays)
 
     return cast(Op, call)

@@ -33,10 +33,14 @@ BACKENDS = ("auto", *_BACKENDS)
 
 def choose_backend(name: str, platform: str | None) -> tuple[str, Backend]:
     if name == "auto":
-        name = next((name for name, backend in _BACKENDS.items() if platform and backend.platform == platform), "xla")
+        name = next(
+            (name for name, backend in _BACKENDS.items() if platform and backend.platform == platform), "xla"
+        )
     backend = _BACKENDS[name]
     if backend.platform not in (None, platform):
-        raise UnsupportedError(f"the {name!r} back end cannot run on {platform or 'this platform'}; use 'auto'")
+        raise UnsupportedError(
+            f"the {name!r} back end cannot run on {platform or 'this platform'}; use 'auto'"
+        )
     return name, backend
 
 

@@ -28,7 +28,9 @@ def overwritten(region: Region) -> frozenset[Var]:
 
 def overwrites(eqn: Eqn) -> frozenset[Var]:
     if eqn.primitive is cond_p:
-        return frozenset(var for branch in eqn.regions for var in branch.uses.vars if var in overwritten(branch))
+        return frozenset(
+            var for branch in eqn.regions for var in branch.uses.vars if var in overwritten(branch)
+        )
     return frozenset(updates(eqn).values())
 
 
@@ -41,7 +43,9 @@ def updates(eqn: Eqn) -> dict[int, Var]:
         return {index: eqn.invars[index] for index, param in enumerate(carry_params(eqn)) if param in written}
     found: dict[int, Var] = {}
     if eqn.primitive is cond_p and (written := overwrites(eqn)):
-        for index, (a, b) in enumerate(zip(*(origins(branch.eqns, branch.outvars) for branch in eqn.regions))):
+        for index, (a, b) in enumerate(
+            zip(*(origins(branch.eqns, branch.outvars) for branch in eqn.regions))
+        ):
             if a is b and a in written and a not in found.values():
                 found[index] = a
     return found

@@ -24,7 +24,9 @@ from jtile.primitives.types import ScalarType
 
 
 def as_int64(x: Any) -> Any:
-    return np.int64((x + 2**63) % 2**64 - 2**63) if isinstance(x, int) else lax.convert_element_type(x, np.int64)
+    return (
+        np.int64((x + 2**63) % 2**64 - 2**63) if isinstance(x, int) else lax.convert_element_type(x, np.int64)
+    )
 
 
 def _divide(node: Expr, a: Any, b: Any) -> Any:
@@ -154,14 +156,18 @@ class Evaluator:
     def repeat(self, eqn: Eqn, trip: Callable[[Any, list[Any]], list[Any]], init: list[Any]) -> list[Any]:
         trips = as_int64(self.integer(eqn.params["trips"]))
         start = (as_int64(counter_of(eqn.params["body"]).lo), init)
-        return lax.while_loop(lambda state: state[0] < trips, lambda state: (state[0] + 1, trip(*state)), start)[1]
+        return lax.while_loop(
+            lambda state: state[0] < trips, lambda state: (state[0] + 1, trip(*state)), start
+        )[1]
 
     def emit_while_loop(self, eqn: Eqn) -> None:
         def test(carries: list[Any]) -> Any:
             return self.run(eqn.params["test"], *carries)[0] != 0
 
         init = [self.get(var) for var in eqn.invars]
-        self.bind(eqn.outvars, lax.while_loop(test, lambda carries: self.run(eqn.params["body"], *carries), init))
+        self.bind(
+            eqn.outvars, lax.while_loop(test, lambda carries: self.run(eqn.params["body"], *carries), init)
+        )
 
     def emit_cond(self, eqn: Eqn) -> None:
         tensors = tensor_results(eqn)

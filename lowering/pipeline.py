@@ -39,5 +39,7 @@ def stages(program: Region, model: CostModel | None, name: str) -> Iterator[tupl
     yield "trace", program
     for title, run in passes(model, name):
         program = run(program)
-        assert not program.uses.vars and not program.uses.symbols, f"the {title} pass left {program.uses} unbound"
+        assert not program.uses.vars and not program.uses.symbols, (
+            f"the {title} pass left {program.uses} unbound"
+        )
         yield title, program

@@ -114,7 +114,9 @@ class Eqn(core.JaxprEqn):
 
         if not self.regions:
             return self
-        return self.replaced(self.invars, self.outvars, **{name: changed(x) for name, x in self.params.items()})
+        return self.replaced(
+            self.invars, self.outvars, **{name: changed(x) for name, x in self.params.items()}
+        )
 
     @functools.cached_property
     def regions(self) -> list[Region]:

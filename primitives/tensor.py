@@ -125,7 +125,9 @@ def as_dtype(dtype: Any) -> np.dtype:
 
 def static_int(x: Any, what: str) -> int:
     if isinstance(x, Scalar) and x.value is None:
-        raise TraceError(f"{what} must be static, but {x} is known only at run time; pass lengths as `valid=`")
+        raise TraceError(
+            f"{what} must be static, but {x} is known only at run time; pass lengths as `valid=`"
+        )
     if not isinstance(x, Scalar | numbers.Integral):
         raise DTypeError(f"{what} must be an int, but got {x!r}")
     return int(x)

@@ -6,7 +6,12 @@ from support import assert_close, f64, uniform
 import jtile as jt
 
 HEADS = 128
-SMALL = [(32, 1, jnp.float16, None), (16, 1, jnp.float16, None), (32, 2, jnp.float16, None), (32, 2, jnp.bfloat16, None)]
+SMALL = [
+    (32, 1, jnp.float16, None),
+    (16, 1, jnp.float16, None),
+    (32, 2, jnp.float16, None),
+    (32, 2, jnp.bfloat16, None),
+]
 PACKED = [(32, 2, jnp.bfloat16, "nz"), (48, 1, jnp.float16, "nz"), (5, 3, jnp.bfloat16, "native")]
 FULL_SIZE = [
     (16, 1, jnp.float16, None),

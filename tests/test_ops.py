@@ -3,7 +3,6 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import scipy.special
 from support import f64, padded, poisoned, uniform
 
 import jtile as jt
@@ -13,9 +12,15 @@ BOXES = [(7, 37), (5, 18), (1, 1), (7, 33)]
 INDICES = np.array([3, 0, 40, -1, 3, 17], np.int32)
 
 
+def logsumexp(x, axis):
+    return np.log(np.exp(x).sum(axis, keepdims=True))
+
+
 def take(x, indices, axis):
     inside = (indices >= 0) & (indices < x.shape[axis])
-    return np.moveaxis(np.moveaxis(np.take(x, np.where(inside, indices, 0), axis), axis, -1) * inside, -1, axis)
+    return np.moveaxis(
+        np.moveaxis(np.take(x, np.where(inside, indices, 0), axis), axis, -1) * inside, -1, axis
+    )
 
 
 def scatter(x, indices, add):
@@ -48,8 +53,11 @@ CASES = {
     "any and all": same(lambda m, x: m.any(x > 0.9, 1) ^ m.all(x > -0.9, 1)),
     "argmax": same(lambda m, x: m.argmax(x, 1) + 100 * m.argmin(x)),
     "cumsum": same(lambda m, x: m.cumsum(x, 1) + m.cumprod(x, 0)),
-    "softmax": (lambda x: jt.softmax(x) + jt.log_softmax(x, 0), lambda x: scipy.special.softmax(x, 1) + scipy.special.log_softmax(x, 0)),
-    "logsumexp": (lambda x: jt.logsumexp(x, 1), lambda x: scipy.special.logsumexp(x, 1)),
+    "softmax": (
+        lambda x: jt.softmax(x) + jt.log_softmax(x, 0),
+        lambda x: np.exp(x - logsumexp(x, 1)) + x - logsumexp(x, 0),
+    ),
+    "logsumexp": (lambda x: jt.logsumexp(x, 1), lambda x: logsumexp(x, 1)[:, 0]),
     "matmul": same(lambda m, x: x @ x.T @ x),
     "matvec": same(lambda m, x: x[0] @ x.T),
     "sort": same(lambda m, x: m.sort(x) + m.argsort(x, 0)),
@@ -63,13 +71,19 @@ CASES = {
     "take": (lambda x: jt.take(x, INDICES, 1), lambda x: take(x, INDICES, 1)),
     "take rows": (lambda x: x[INDICES], lambda x: take(x, INDICES, 0)),
     "scatter": (lambda x: jt.scatter(x, INDICES, 2 * x[:, :6], 1), lambda x: scatter(x, INDICES, False)),
-    "scatter_add": (lambda x: jt.scatter_add(x, INDICES, 2 * x[:, :6], 1), lambda x: scatter(x, INDICES, True)),
+    "scatter_add": (
+        lambda x: jt.scatter_add(x, INDICES, 2 * x[:, :6], 1),
+        lambda x: scatter(x, INDICES, True),
+    ),
     "one_hot": (lambda x: jt.one_hot(jt.argmax(x, 1), 5), lambda x: np.argmax(x, 1)[:, None] == np.arange(5)),
     "slices": same(lambda m, x: x[1:-1, None, -5:]),
     "strides": same(lambda m, x: x[::2, 30:2:-3]),
     "last row": same(lambda m, x: x[-1, ...]),
     "set": (lambda x: x.at[1:4, -3:].set(9.0), lambda x: assigned(x, np.s_[1:4, -3:], 9)),
-    "set strided": (lambda x: x.at[::-2, 1::3].set(x[::2, 1::3]), lambda x: assigned(x, np.s_[::-2, 1::3], x[::2, 1::3])),
+    "set strided": (
+        lambda x: x.at[::-2, 1::3].set(x[::2, 1::3]),
+        lambda x: assigned(x, np.s_[::-2, 1::3], x[::2, 1::3]),
+    ),
     "add": (lambda x: x.at[0].add(x[-1]), lambda x: assigned(x, 0, x[0] + x[-1])),
 }
 

@@ -33,7 +33,9 @@ def test_ragged_softmax(kernel):
     [(False, 13, 1, [13, 12, 11]), (True, 125, 0, [124, 123, 122]), (True, 125, 1, [125, 124, 123])],
 )
 def test_largest_of_a_view(kernel, computed, width, column, expected):
-    values, indices = kernel(lambda x: jt.topk(jt.view(x + 0 if computed else x, (1, width), (0, column)), 3))(X)
+    values, indices = kernel(
+        lambda x: jt.topk(jt.view(x + 0 if computed else x, (1, width), (0, column)), 3)
+    )(X)
     assert values.tolist() == [expected]
     assert indices.tolist() == [[value - column for value in expected]]
 
@@ -81,7 +83,12 @@ def test_assemble_clips_or_writes_nothing(kernel, vec):
 def test_read_outside_the_box(kernel):
     @kernel
     def reads(table, i):
-        return jt.read(table[:3], i), jt.read(table, i, default=9), jt.read(table > 0, i), jt.read(table + 1, i)
+        return (
+            jt.read(table[:3], i),
+            jt.read(table, i, default=9),
+            jt.read(table > 0, i),
+            jt.read(table + 1, i),
+        )
 
     table = np.array([5, 6, 7, 8], np.int32)
     results = [list(map(int, reads(table, i))) for i in (0, 3, 4, -1)]

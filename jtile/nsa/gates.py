@@ -11,7 +11,9 @@ import jtile as jt
 
 def _heads(x: jt.Tensor, w: jt.Tensor) -> int:
     if x.ndim != 3 or w.ndim != 2 or w.shape[1] % 3:
-        raise jt.ShapeError(f"the gates need x [b, s, h] and a last weight [..., 3n], but got {x.shape} and {w.shape}")
+        raise jt.ShapeError(
+            f"the gates need x [b, s, h] and a last weight [..., 3n], but got {x.shape} and {w.shape}"
+        )
     return w.shape[1] // 3
 
 

@@ -19,7 +19,15 @@ _DRAM_BYTE, _CACHE_BYTE = 0.06, 0.02
 _LAST_CACHE = 16 << 20
 _STREAM_START = 512  # bytes' worth of time before a contiguous run streams at full speed
 _CHEAP = {"add", "sub", "mul", "max", "min", "neg", "abs", "select_n", "convert_element_type", "integer_pow"}
-_CYCLES_PER_VECTOR = {"reduce": 1, "scan": 8, "topk": 16, "gather": 8, "scatter": 24, "view": 0, "broadcast": 0}
+_CYCLES_PER_VECTOR = {
+    "reduce": 1,
+    "scan": 8,
+    "topk": 16,
+    "gather": 8,
+    "scatter": 24,
+    "view": 0,
+    "broadcast": 0,
+}
 
 
 class CpuModel(CostModel):
@@ -34,7 +42,13 @@ class CpuModel(CostModel):
         op, params = tile_op(eqn)
         if op.unit == "cube":
             return self._cube_time(eqn, operands, result)
-        shapes = operands[1:] if op.name == "assemble" else [result] if op.name in ("view", "gather") else [*operands, result]
+        shapes = (
+            operands[1:]
+            if op.name == "assemble"
+            else [result]
+            if op.name in ("view", "gather")
+            else [*operands, result]
+        )
         cycles = _CYCLES_PER_VECTOR.get(op.name, 1)
         if op.name == "map":
             cycles = sum(1 if step.primitive.name in _CHEAP else 8 for step in params["fn"].jaxpr.eqns)
@@ -57,14 +71,24 @@ class CpuModel(CostModel):
         # Equations that look alike cost alike, which keeps long chains quick to plan.
         alike: dict[tuple, list[Eqn]] = {}
         for eqn in problem.eqns:
-            alike.setdefault((eqn.primitive, eqn.params.get("fn"), eqn.invars[0].aval, problem.cuts[eqn]), []).append(eqn)
+            alike.setdefault(
+                (eqn.primitive, eqn.params.get("fn"), eqn.invars[0].aval, problem.cuts[eqn]), []
+            ).append(eqn)
         steps = [(eqns[0], problem.operand_cuts(eqns[0]), len(eqns)) for eqns in alike.values()]
-        stores = [(work_shape(eqn), problem.cuts[eqn], eqn.outvars[0].aval.dtype.itemsize) for eqn in problem.roots]
-        moved = Counter([*((var.aval.shape, cuts, var.aval.dtype.itemsize) for var, cuts in problem.inputs), *stores])
+        stores = [
+            (work_shape(eqn), problem.cuts[eqn], eqn.outvars[0].aval.dtype.itemsize) for eqn in problem.roots
+        ]
+        moved = Counter(
+            [*((var.aval.shape, cuts, var.aval.dtype.itemsize) for var, cuts in problem.inputs), *stores]
+        )
         uses = Counter(var for eqn in problem.eqns for var in set(eqn.invars))
         cube = {var for eqn in problem.eqns if tile_op(eqn)[0].unit == "cube" for var in eqn.outvars}
         reread = [(var.aval.shape, cuts) for var, cuts in problem.inputs if uses[var] > 1]
-        held = [(work_shape(eqn), problem.cuts[eqn]) for var, eqn in problem.producers.items() if uses[var] > 1 or var in cube]
+        held = [
+            (work_shape(eqn), problem.cuts[eqn])
+            for var, eqn in problem.producers.items()
+            if uses[var] > 1 or var in cube
+        ]
         kept = Counter([*held, *reread])
 
         def task_time(tiles: Sequence[int]) -> float:
@@ -72,8 +96,13 @@ class CpuModel(CostModel):
             for eqn, operands, count in steps:
                 shapes = [cut(var.aval.shape, cuts, tiles) for var, cuts in operands]
                 result = cut(work_shape(eqn), problem.cuts[eqn], tiles)
-                compute += count * self.op_time(eqn, [(), *shapes] if eqn.primitive.name == "assemble" else shapes, _stored(eqn, result))
-            traffic = sum(count * _transfer_time(shape, cut(shape, cuts, tiles), size) for (shape, cuts, size), count in moved.items())
+                compute += count * self.op_time(
+                    eqn, [(), *shapes] if eqn.primitive.name == "assemble" else shapes, _stored(eqn, result)
+                )
+            traffic = sum(
+                count * _transfer_time(shape, cut(shape, cuts, tiles), size)
+                for (shape, cuts, size), count in moved.items()
+            )
             footprint = sum(4 * min(count, 4) * math.prod(cut(*tile, tiles)) for tile, count in kept.items())
             return _TASK + max(compute, traffic) + 0.3 * min(compute, traffic) + self._spill_time(footprint)
 
@@ -86,10 +115,14 @@ class CpuModel(CostModel):
 
     def tile_choices(self, problem: TileProblem, axis: int) -> Sequence[int]:
         size = problem.sizes[axis]
-        is_last = any(cuts[-1:] == (axis,) for cuts in (*problem.cuts.values(), *(cuts for _, cuts in problem.inputs)))
+        is_last = any(
+            cuts[-1:] == (axis,) for cuts in (*problem.cuts.values(), *(cuts for _, cuts in problem.inputs))
+        )
         granule = 64 if is_last else 1
         parts = {self.workers * factor << shift for factor in (1, 3) for shift in range(size.bit_length())}
-        return sorted({size, *(min(size, -(-size // (count * granule)) * granule) for count in parts)}, reverse=True)
+        return sorted(
+            {size, *(min(size, -(-size // (count * granule)) * granule) for count in parts)}, reverse=True
+        )
 
     def split_chunk(self, eqn: Eqn) -> int | None:
         axes = splittable_axes(eqn)

@@ -48,7 +48,9 @@ class KernelBody(Evaluator):
         if buffer.ref is not None:
             tile_ops.store(buffer.ref, value, (0,) * type_.ndim, self.ints(type_.valid))
 
-    def write_back(self, buffers: Sequence[Buffer], types: Sequence[TensorType], results: Sequence[Var]) -> None:
+    def write_back(
+        self, buffers: Sequence[Buffer], types: Sequence[TensorType], results: Sequence[Var]
+    ) -> None:
         """Leaves each of `results` in its buffer. All are loaded first, since two may have swapped places."""
         moves = [
             (buffer, self.get(var), type_)
@@ -61,7 +63,9 @@ class KernelBody(Evaluator):
     def compute(self, eqn: Eqn, operands: list[Boxed], params: dict[str, Any]) -> Any:
         types = [var.aval for var in eqn.outvars]
         if types[0].size:
-            results = tile_ops.bounded(TileOp(eqn.primitive, operands, params, self.ints(types[0].valid)), types)
+            results = tile_ops.bounded(
+                TileOp(eqn.primitive, operands, params, self.ints(types[0].valid)), types
+            )
         else:
             results = list(map(_undefined, types))
         return results if eqn.primitive.multiple_results else results[0]
@@ -70,7 +74,9 @@ class KernelBody(Evaluator):
         source, type_ = self.values[eqn.invars[0]], eqn.outvars[0].aval
         if not isinstance(source, Buffer):
             return self.emit_pure(eqn)
-        self.bind(eqn.outvars, [self.load(source, type_, self.ints(eqn.params["offsets"]), self.ints(type_.valid))])
+        self.bind(
+            eqn.outvars, [self.load(source, type_, self.ints(eqn.params["offsets"]), self.ints(type_.valid))]
+        )
 
     def element(self, source: Var, indices: Sequence[Any], inside: Any) -> Any:
         unit, box = (1,) * len(indices), (inside,) * len(indices)
@@ -83,7 +89,9 @@ class KernelBody(Evaluator):
                 params = {"shape": unit, "offsets": tuple(indices), "valid": unit}
                 [tile] = tile_ops.bounded(TileOp(view_p, [self.boxed(source)], params, unit), [type_])
             scalar = type_.replace(shape=(), valid=())
-            return as_int64(tile_ops.bounded(TileOp(reshape_p, [Boxed(tile, unit)], {"shape": ()}, ()), [scalar])[0])
+            return as_int64(
+                tile_ops.bounded(TileOp(reshape_p, [Boxed(tile, unit)], {"shape": ()}, ()), [scalar])[0]
+            )
 
         if all(isinstance(extent, int) for extent in box):
             return fetch()
@@ -130,7 +138,9 @@ class KernelBody(Evaluator):
     def emit_loop(self, eqn: Eqn) -> None:
         body = eqn.params["body"]
         if eqn not in self.grid:
-            return self._looped(eqn, lambda call, init: self.repeat(eqn, lambda n, values: call(body, values, n), init))
+            return self._looped(
+                eqn, lambda call, init: self.repeat(eqn, lambda n, values: call(body, values, n), init)
+            )
         (counter, size), trips = self.grid[eqn], eqn.params["trips"]
         buffers = [self.values[var] for var in eqn.invars]
 

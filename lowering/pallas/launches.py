@@ -53,7 +53,9 @@ class Launcher(Evaluator):
         # Pallas takes no empty arrays, so those have no Ref.
         inputs = [var for var in captured if var.aval.size]
         outputs = [index for index in tensors if eqn.outvars[index].aval.size]
-        aliased = [index for index in outputs if index < len(eqn.invars) and eqn.invars[index] not in self.undefined]
+        aliased = [
+            index for index in outputs if index < len(eqn.invars) and eqn.invars[index] not in self.undefined
+        ]
         copies = _scratch_copies(body)
         scratch = [copy for copy in copies if copy.outvars[0].aval.size]
 
@@ -80,8 +82,12 @@ class Launcher(Evaluator):
         call = self.runner(
             kernel,
             out_shape=[jax.ShapeDtypeStruct(type_.shape, type_.dtype) for type_ in types],
-            grid=tuple(max(size, 0) if isinstance(size, int) else lax.max(size, as_int64(0)) for size in sizes),
-            scratch_shapes=[pl.ANY(copy.outvars[0].aval.shape, copy.outvars[0].aval.dtype) for copy in scratch],
+            grid=tuple(
+                max(size, 0) if isinstance(size, int) else lax.max(size, as_int64(0)) for size in sizes
+            ),
+            scratch_shapes=[
+                pl.ANY(copy.outvars[0].aval.shape, copy.outvars[0].aval.dtype) for copy in scratch
+            ],
             input_output_aliases={place: outputs.index(index) for place, index in enumerate(aliased)},
             name=eqn.params["name"],
             parallel=eqn.params["plan"].threaded,

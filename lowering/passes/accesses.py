@@ -53,7 +53,11 @@ def _is_sum(eqn: Eqn, current: Var) -> bool:
     if len(steps) != 1 or steps[0].primitive.name != "add" or eqn.invars.count(current) != 1:
         return False
     both = set(map(id, steps[0].invars)) == set(map(id, eqn.params["fn"].jaxpr.invars))
-    return both and len(eqn.invars) == 2 and (result.shape, result.dtype) == (current.aval.shape, current.aval.dtype)
+    return (
+        both
+        and len(eqn.invars) == 2
+        and (result.shape, result.dtype) == (current.aval.shape, current.aval.dtype)
+    )
 
 
 def _step(eqn: Eqn, current: Var, accesses: list[Access]) -> Var | None:

@@ -46,7 +46,9 @@ def _covering_write(loop: Eqn, index: int, outer: list[Eqn]) -> Eqn | None:
 
 
 def _tiles_everything(write: Eqn, nest: list[Eqn]) -> bool:
-    trips = {counter_of(loop.params["body"]): loop.params["trips"] for loop in nest if loop.params["trips"] != 1}
+    trips = {
+        counter_of(loop.params["body"]): loop.params["trips"] for loop in nest if loop.params["trips"] != 1
+    }
     dst, src = write.invars
     for offset, covered, size in zip(write.params["offsets"], src.aval.shape, dst.aval.shape):
         terms, constant = al.linear(offset)

@@ -50,7 +50,9 @@ def _narrowed_loop(eqn: Eqn, live: list[int]) -> Eqn:
         wanted = [
             index
             for index, var in enumerate(params)
-            if index in live or var in needed or (isinstance(var.aval, ScalarType) and symbols_of(var.aval.expr) & needed)
+            if index in live
+            or var in needed
+            or (isinstance(var.aval, ScalarType) and symbols_of(var.aval.expr) & needed)
         ]
         if wanted == live:
             break

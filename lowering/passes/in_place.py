@@ -41,7 +41,9 @@ def _with_protected_regions(eqn: Eqn, spare: set[Var]) -> Eqn:
     if eqn.primitive is cond_p:
         return eqn.with_regions(lambda branch: _protected(branch, set(spare)))
     body = eqn.params.get("body")
-    return eqn.with_regions(lambda region: _protected(region, set(carry_params(eqn) if region is body else ())))
+    return eqn.with_regions(
+        lambda region: _protected(region, set(carry_params(eqn) if region is body else ()))
+    )
 
 
 def _with_own_buffers(eqn: Eqn, spare: set[Var], eqns: list[Eqn]) -> Eqn:

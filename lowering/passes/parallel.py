@@ -43,13 +43,17 @@ def verdict(loop: Eqn) -> dict[str, Any]:
                 ) from None
             return _sequential(f"carry {index} {why}")
         kinds = {access.kind for access in accesses}
-        if kinds <= {"read"} or ("sum" not in kinds and _tells_apart(counter_of(loop.params["body"]), accesses, loop)):
+        if kinds <= {"read"} or (
+            "sum" not in kinds and _tells_apart(counter_of(loop.params["body"]), accesses, loop)
+        ):
             continue
         if kinds <= {"add", "sum"}:
             shared.append(index)
         elif not (asserted and kinds <= {"read", "set"}):
             write = next(access for access in accesses if access.kind != "read")
-            return _sequential(f"different trips may touch the same part of carry {index}, written at {write.eqn.line}")
+            return _sequential(
+                f"different trips may touch the same part of carry {index}, written at {write.eqn.line}"
+            )
     reason = "parallel=True" if asserted else "its trips touch separate windows"
     return {"parallel": True, "shared": tuple(shared), "reason": reason + ", or only add" * bool(shared)}
 

@@ -10,13 +10,13 @@ from jtile.lowering.grid import grid_axes
 from jtile.primitives.control.launch import launch_p
 from jtile.primitives.control.loop import PLAIN_RANKS, build_loop, loop_p
 from jtile.primitives.ir import Eqn, Region, Var
+from jtile.primitives.ops.creation import full_p
+from jtile.primitives.ops.windows import read_p, window
 from jtile.primitives.rewriter import Rewriter
 from jtile.primitives.scalars import algebra as al
 from jtile.primitives.scalars.expr import Int, bounds
 from jtile.primitives.scalars.scalar import is_wide, scalar_p
 from jtile.primitives.types import ScalarType, integer_range
-from jtile.primitives.ops.creation import full_p
-from jtile.primitives.ops.windows import read_p, window
 
 
 def expand_variants(program: Region) -> Region:

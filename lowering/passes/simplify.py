@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-
 from jtile.lowering.buffers import carry_params, overwritten
 from jtile.lowering.passes.dead_code import remove_dead_code
 from jtile.primitives.control.launch import launch_p
@@ -71,7 +70,11 @@ class _Simplifier(Rewriter):
         trips, body, init = self.ints(eqn.params["trips"]), eqn.params["body"], self.operands(eqn)
         if bounds(trips)[1] <= 0:
             return init
-        idle = {index: init[index] for index, param in enumerate(carry_params(eqn)) if param is body.outvars[index]}
+        idle = {
+            index: init[index]
+            for index, param in enumerate(carry_params(eqn))
+            if param is body.outvars[index]
+        }
         self.idle[body] = idle
         return [idle.get(index, result) for index, result in enumerate(self.copy(eqn))]
 
@@ -91,7 +94,9 @@ def _view(simplifier: _Simplifier, x: Var, **params: Any) -> Var | None:
         return merged
     if (inner := simplifier.source(x, full_p)) and (x.aval.shape != type_.shape or any(params["offsets"])):
         [tile] = simplifier.emit(full_p, [], {**inner.params, "shape": type_.shape})
-        return simplifier.emit(view_p, [tile], {**params, "offsets": (0,) * type_.ndim, "valid": type_.valid})[0]
+        return simplifier.emit(
+            view_p, [tile], {**params, "offsets": (0,) * type_.ndim, "valid": type_.valid}
+        )[0]
     return None
 
 

@@ -16,7 +16,9 @@ class Dataflow:
         self.region = region
         self.order = {eqn: place for place, eqn in enumerate(region.eqns)}
         self.free: set[Eqn] = set()
-        self.makers: dict[Any, Eqn] = {item: eqn for eqn in region.eqns for item in (*eqn.outvars, *eqn.binds)}
+        self.makers: dict[Any, Eqn] = {
+            item: eqn for eqn in region.eqns for item in (*eqn.outvars, *eqn.binds)
+        }
         self.users: dict[Any, list[Eqn | None]] = defaultdict(list)  # `None` is the region's result
         for eqn in region.eqns:
             for item in (*eqn.uses.vars, *eqn.uses.symbols):

@@ -101,9 +101,13 @@ class _Former(Rewriter):
         parts = tuple(tuple(map(_label, part.ops)) for group in groups for part in group.origins)
         if "tiles" not in plan:
             ignored = any(eqn.hints.vec or eqn.hints.cube for eqn in eqns)
-            plan.update(tiles=(), notes=("tile sizes do not apply: these ops already run as one tile",) * ignored)
+            plan.update(
+                tiles=(), notes=("tile sizes do not apply: these ops already run as one tile",) * ignored
+            )
         self.launch = self.launches = self.launches + 1
-        results = build_launch(buffers, body, name=f"{self.name}_{self.launch}", plan=Plan(unit, groups=parts, **plan))
+        results = build_launch(
+            buffers, body, name=f"{self.name}_{self.launch}", plan=Plan(unit, groups=parts, **plan)
+        )
         self.launch = None
         return results
 
@@ -118,7 +122,9 @@ class _Former(Rewriter):
     def _parallel_loop(self, group: Group, loop: Eqn) -> None:
         place = group.ops.index(loop)
         self.emit_all(group.ops[:place])
-        threaded = self.model.serial_time(loop) > self.model.thread_time or not isinstance(loop.params["trips"], int)
+        threaded = self.model.serial_time(loop) > self.model.thread_time or not isinstance(
+            loop.params["trips"], int
+        )
         body = lambda *buffers: self.copy(loop, buffers)  # noqa: E731
         self.define(loop, self._launch([group], self.operands(loop), body, threaded=threaded))
         self.emit_all(group.ops[place + 1 :])
@@ -160,7 +166,9 @@ class _Former(Rewriter):
             self.vars[var] = current_scope().memo[self.launch, var] = replacement
 
 
-_ARITHMETIC_OPS = frozenset({"map", "reduce", "scan", "topk", "gather", "scatter", "matmul", "conv", "partial"})
+_ARITHMETIC_OPS = frozenset(
+    {"map", "reduce", "scan", "topk", "gather", "scatter", "matmul", "conv", "partial"}
+)
 
 
 def _label(eqn: Eqn) -> str:

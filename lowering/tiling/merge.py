@@ -29,7 +29,9 @@ class Machine(Protocol):
 
     def duration(self, group: Group) -> float: ...
 
-    def finish_time(self, durations: Mapping[Group, float], producers: Callable[[Group], set[Group]]) -> float: ...
+    def finish_time(
+        self, durations: Mapping[Group, float], producers: Callable[[Group], set[Group]]
+    ) -> float: ...
 
 
 class GroupGraph:
@@ -120,12 +122,16 @@ def merge_units(graph: GroupGraph, tensors: Sequence[tuple[int, Sequence[Any]]],
         proposed = {group: time for group, time in durations.items() if group not in groups}
         proposed[merged] = machine.duration(merged)
         then = machine.finish_time(proposed, _producers_after_merge(graph, groups, merged))
-        if proposed[merged] <= machine.merge_cap and then <= machine.finish_time(durations, graph.before.__getitem__):
+        if proposed[merged] <= machine.merge_cap and then <= machine.finish_time(
+            durations, graph.before.__getitem__
+        ):
             graph.replace(groups, merged)
             durations = proposed
 
 
-def _producers_after_merge(graph: GroupGraph, groups: set[Group], merged: Group) -> Callable[[Group], set[Group]]:
+def _producers_after_merge(
+    graph: GroupGraph, groups: set[Group], merged: Group
+) -> Callable[[Group], set[Group]]:
     def producers(group: Group) -> set[Group]:
         old = set().union(*(graph.before[one] for one in (groups if group is merged else [group])))
         return {merged if one in groups else one for one in old} - {group}

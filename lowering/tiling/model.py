@@ -107,6 +107,8 @@ def _hinted_tiles(problem: TileProblem) -> tuple[dict[int, int], tuple[str, ...]
         for tile, axis, size in zip(wanted[::-1], problem.cuts[eqn][::-1], eqn.outvars[0].aval.shape[::-1]):
             used = size if axis is None else fixed.setdefault(axis, min(tile, problem.sizes[axis]))
             if used != min(tile, size):
-                why = "an op needs that axis whole" if axis is None else "the ops of a kernel share their tiles"
+                why = (
+                    "an op needs that axis whole" if axis is None else "the ops of a kernel share their tiles"
+                )
                 notes[f"the tile size {tile} became {used}: {why}"] = None
     return fixed, tuple(notes)  # type: ignore[return-value]

@@ -47,16 +47,24 @@ class Partition:
     def tiling(self, group: Group) -> tuple[TileProblem, Tiling] | None:
         """How the ops of `group` are best tiled together, if they can be."""
         if group not in self._tilings:
-            problem = TileProblem(group.ops, self.flow.outputs(group.ops)) if self._tiles_together(group) else None
+            problem = (
+                TileProblem(group.ops, self.flow.outputs(group.ops)) if self._tiles_together(group) else None
+            )
             self._tilings[group] = (problem, self.model.tiling(problem)) if problem else None
         return self._tilings[group]
 
     def duration(self, group: Group) -> float:
         if tiled := self.tiling(group):
             return tiled[1].time
-        return math.inf if any(eqn.primitive is partial_p for eqn in group.ops) else sum(map(self.model.serial_time, group.ops))
+        return (
+            math.inf
+            if any(eqn.primitive is partial_p for eqn in group.ops)
+            else sum(map(self.model.serial_time, group.ops))
+        )
 
-    def finish_time(self, durations: Mapping[Group, float], producers: Callable[[Group], set[Group]]) -> float:
+    def finish_time(
+        self, durations: Mapping[Group, float], producers: Callable[[Group], set[Group]]
+    ) -> float:
         return self.model.finish_time(durations, producers)
 
     def _tiles_together(self, group: Group) -> bool:
@@ -72,16 +80,24 @@ class Partition:
                     unfinished = writes_out(maker) or (eqn.primitive is assemble_p and place == 0)
                 if unfinished:
                     return False
-        return all(eqn.primitive is not partial_p for eqn in group.ops) or len(self.flow.outputs(group.ops)) == 1
+        return (
+            all(eqn.primitive is not partial_p for eqn in group.ops) or len(self.flow.outputs(group.ops)) == 1
+        )
 
     def _place(self, eqn: Eqn) -> None:
         """Puts `eqn` in a group with those of its vector producers with which it runs no slower."""
         makers = [self.flow.makers.get(var) for var in eqn.invars]
-        near = list(dict.fromkeys(self.graph.group_of[maker] for maker in makers if maker in self.graph.group_of))
+        near = list(
+            dict.fromkeys(self.graph.group_of[maker] for maker in makers if maker in self.graph.group_of)
+        )
         is_layout = eqn.primitive.name in LAYOUT_OPS | SOURCE_OPS
         after_cube = eqn.primitive is transpose_p and any(group.units == {"cube"} for group in near)
         near = [group for group in near if group.units == {"vector"} and len(group.ops) < _MAX_FUSED_OPS]
-        if is_layout and not after_cube and not (near and eqn.primitive in (view_p, transpose_p, broadcast_p)):
+        if (
+            is_layout
+            and not after_cube
+            and not (near and eqn.primitive in (view_p, transpose_p, broadcast_p))
+        ):
             self.flow.free.add(eqn)
             return
         unit = tile_op(eqn)[0].unit if is_tileable(eqn) else "other"
@@ -113,7 +129,11 @@ class Partition:
     def _shared_tensors(self) -> list[tuple[int, list[Eqn]]]:
         tensors = []
         for var in (*self.flow.region.invars, *(var for eqn in self.flow.region.eqns for var in eqn.outvars)):
-            ops = [eqn for eqn in (self.flow.makers.get(var), *self.flow.users[var]) if eqn in self.graph.group_of]
+            ops = [
+                eqn
+                for eqn in (self.flow.makers.get(var), *self.flow.users[var])
+                if eqn in self.graph.group_of
+            ]
             if isinstance(var.aval, TensorType) and all(eqn.hints.auto_merge is not False for eqn in ops):
                 tensors.append((var.aval.nbytes, ops))
         return tensors
@@ -121,7 +141,9 @@ class Partition:
     def _release_trailing_layouts(self, group: Group) -> None:
         """Frees the views at the end of a group, since their users can read them in place."""
         for eqn in reversed(list(group.ops)):
-            cheap = eqn.primitive in (view_p, broadcast_p) or (eqn.primitive is transpose_p and not moves_data(eqn))
+            cheap = eqn.primitive in (view_p, broadcast_p) or (
+                eqn.primitive is transpose_p and not moves_data(eqn)
+            )
             if cheap and not any(user in group.ops for user in self.flow.users[eqn.outvars[0]]):
                 group.ops.remove(eqn)
                 self.flow.free.add(eqn)

@@ -80,12 +80,16 @@ class _Preparer(Rewriter):
             if eqn.primitive is loop_p and eqn.params["shared"] and self._worth_privatising(eqn):
                 return self._privatised(eqn, operands)
             self.outside.update(eqn.regions if stays_outside(eqn, self.model) else ())
-        elif eqn.primitive is assemble_p or (eqn.primitive is reshape_p and operands[0].aval.size > _LAZY_RESHAPE):
+        elif eqn.primitive is assemble_p or (
+            eqn.primitive is reshape_p and operands[0].aval.size > _LAZY_RESHAPE
+        ):
             operands[0] = self._in_memory(operands[0])
         elif chunk := self._chunk(eqn):
             return [emit_split(eqn, operands, chunk)]
         results = self.copy(eqn, operands)
-        if eqn.primitive.name in LAYOUT_OPS | SOURCE_OPS and (moves_data(eqn) or self.scattered.intersection(operands)):
+        if eqn.primitive.name in LAYOUT_OPS | SOURCE_OPS and (
+            moves_data(eqn) or self.scattered.intersection(operands)
+        ):
             self.scattered.update(results)
         return results
 
@@ -121,14 +125,23 @@ class _Preparer(Rewriter):
             results = build_loop(turns, start, trip, parallel=False, ranks=loop.params["ranks"])
             for index, type_ in shared.items():
                 stacked = transpose_p(results[index], axes=(None, *range(type_.ndim)))
-                results[index] = assemble_p(carries[index], stacked, offsets=(number, *[0] * type_.ndim), add=False)
+                results[index] = assemble_p(
+                    carries[index], stacked, offsets=(number, *[0] * type_.ndim), add=False
+                )
             return results
 
-        stacks = {n: empty_p(shape=(lanes, *t.shape), dtype=t.dtype, valid=(lanes, *t.valid)) for n, t in shared.items()}
+        stacks = {
+            n: empty_p(shape=(lanes, *t.shape), dtype=t.dtype, valid=(lanes, *t.valid))
+            for n, t in shared.items()
+        }
         start = [stacks.get(index, var) for index, var in enumerate(init)]
-        results = build_loop(lanes, start, lane, parallel=True, reason=loop.params["reason"], name=loop.params["name"])
+        results = build_loop(
+            lanes, start, lane, parallel=True, reason=loop.params["reason"], name=loop.params["name"]
+        )
         for index in shared:
-            results[index] = ew.add(Tensor(init[index]), ew.astype(_summed(results[index]), shared[index].dtype)).ir
+            results[index] = ew.add(
+                Tensor(init[index]), ew.astype(_summed(results[index]), shared[index].dtype)
+            ).ir
         return results
 
 

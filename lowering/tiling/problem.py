@@ -72,16 +72,23 @@ class TileProblem:
         grid = [
             one
             for one in (classes[self.roots[0]] if self.roots else ())
-            if one not in whole and work_shape(one[0])[one[1]] > 1 and all(one in classes[root] for root in self.roots)
+            if one not in whole
+            and work_shape(one[0])[one[1]] > 1
+            and all(one in classes[root] for root in self.roots)
         ]
         self.sizes = tuple(work_shape(eqn)[axis] for eqn, axis in grid)
-        self.cuts = {eqn: tuple(grid.index(one) if one in grid else None for one in own) for eqn, own in classes.items()}
+        self.cuts = {
+            eqn: tuple(grid.index(one) if one in grid else None for one in own)
+            for eqn, own in classes.items()
+        }
         loads = (load for eqn in eqns for load in self.operand_cuts(eqn) if load[0] not in self.producers)
         self.inputs = list(dict.fromkeys(loads))
 
     def operand_cuts(self, eqn: Eqn) -> list[tuple[Var, Cuts]]:
         own = self.cuts[eqn]
-        return [(var, tuple(None if to is None else own[to] for to in axes)) for var, axes in self.operands[eqn]]
+        return [
+            (var, tuple(None if to is None else own[to] for to in axes)) for var, axes in self.operands[eqn]
+        ]
 
     def _find(self, axis: tuple[Eqn, int]) -> tuple[Eqn, int]:
         while axis in self._parent:

@@ -24,7 +24,9 @@ def splittable_axes(eqn: Eqn) -> tuple[int, ...] | None:
     return None
 
 
-def _infer_partial(*types: TensorType, op: Op, along: tuple[int, ...], chunk: int, **params: Any) -> TensorType:
+def _infer_partial(
+    *types: TensorType, op: Op, along: tuple[int, ...], chunk: int, **params: Any
+) -> TensorType:
     result = op.infer(*types, **params)
     depth = al.minimum(*(type_.valid[axis] for type_, axis in zip(types, along)))
     chunks = -(-types[0].shape[along[0]] // chunk)
@@ -39,7 +41,9 @@ def tile_op(eqn: Eqn) -> tuple[Op, dict[str, Any]]:
     """The op that `eqn` applies to a tile, and its params."""
     if eqn.primitive is not partial_p:
         return eqn.primitive, eqn.params
-    return eqn.params["op"], {name: x for name, x in eqn.params.items() if name not in ("op", "along", "chunk")}
+    return eqn.params["op"], {
+        name: x for name, x in eqn.params.items() if name not in ("op", "along", "chunk")
+    }
 
 
 def combined(partials: Var, kind: str = "sum") -> Var:

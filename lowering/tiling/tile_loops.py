@@ -40,7 +40,9 @@ class TileLoops:
             return self._tile(buffers, counters)
         if self.tiles[axis] >= self.problem.sizes[axis]:
             return self.emit(buffers, (*counters, 0))
-        extent = al.maximum(*(self._box(eqn, var)[self.problem.cuts[eqn].index(axis)] for eqn, var in self.outputs))
+        extent = al.maximum(
+            *(self._box(eqn, var)[self.problem.cuts[eqn].index(axis)] for eqn, var in self.outputs)
+        )
         return build_loop(
             al.cdiv(extent, self.tiles[axis]),
             buffers,
@@ -67,13 +69,20 @@ class TileLoops:
         def operand(var: Var, cuts: Cuts) -> Var:
             if var in made:
                 return made[var]
-            return window(self.rewriter.var(var), cut(var.aval.shape, cuts, self.tiles), self._offsets(cuts, counters))
+            return window(
+                self.rewriter.var(var), cut(var.aval.shape, cuts, self.tiles), self._offsets(cuts, counters)
+            )
 
         for eqn in self.problem.eqns:
             with at_line(eqn.line), using_hints(eqn.hints):
                 operands = [operand(*use) for use in self.problem.operand_cuts(eqn)]
-                made.update(zip(eqn.outvars, operands if eqn.primitive is assemble_p else self._apply(eqn, operands)))
-        return [self._store(eqn, var, buffer, made[var], counters) for (eqn, var), buffer in zip(self.outputs, buffers)]
+                made.update(
+                    zip(eqn.outvars, operands if eqn.primitive is assemble_p else self._apply(eqn, operands))
+                )
+        return [
+            self._store(eqn, var, buffer, made[var], counters)
+            for (eqn, var), buffer in zip(self.outputs, buffers)
+        ]
 
     def _apply(self, eqn: Eqn, operands: Sequence[Var]) -> list[Var]:
         op, params = tile_op(eqn)

@@ -57,12 +57,17 @@ def settle(init: Sequence[Var], build: BuildBodies) -> tuple[Sequence[Var], list
         init, bodies = cut, build(cut, (rewriter, bodies))
         if rewriter.changed_a_box_that_python_read():
             bodies = build(init, None)
-    raise BoxError("the valid box of a loop's carry shrinks on every trip; use `jt.fill` on the body's result")
+    raise BoxError(
+        "the valid box of a loop's carry shrinks on every trip; use `jt.fill` on the body's result"
+    )
 
 
 def _promoted(var: Var, result: Var) -> Var:
     if is_weak(var) and not isinstance(result.aval, ScalarType):
-        changes = isinstance(var.aval, ScalarType) or (var.aval.dtype, True) != (result.aval.dtype, result.aval.weak)
+        changes = isinstance(var.aval, ScalarType) or (var.aval.dtype, True) != (
+            result.aval.dtype,
+            result.aval.weak,
+        )
         return adopt_type(var, result) if changes else var
     return var
 
@@ -99,7 +104,9 @@ def _changing_box(body: Region, result: Var, extent: Int) -> BoxError:
     changing = symbols_of(extent) & body.binds
     needed, culprit = {result}, None
     for eqn in reversed(body.eqns):
-        if needed.intersection(eqn.outvars) and any(changing & symbols_of(var.aval.ints) for var in eqn.outvars):
+        if needed.intersection(eqn.outvars) and any(
+            changing & symbols_of(var.aval.ints) for var in eqn.outvars
+        ):
             needed.update(eqn.uses.vars)
             culprit = eqn if eqn.primitive is view_p or culprit is None else culprit
     source = f"the {culprit.primitive.name} at {culprit.line}" if culprit else "the body's result"
@@ -124,7 +131,9 @@ class _Hoister(Rewriter):
                     self.emit_all([eqn])
                     self.hoisted.add(eqn)
                     inside -= eqn.binds
-                    current_scope().memo[read_p, eqn.invars[0], *eqn.params.values()] = self.var(eqn.outvars[0])
+                    current_scope().memo[read_p, eqn.invars[0], *eqn.params.values()] = self.var(
+                        eqn.outvars[0]
+                    )
         return bool(self.hoisted)
 
     def rewrite(self, eqn: Eqn) -> Sequence[Var]:

@@ -51,7 +51,9 @@ def build_cond(pred: Int, on_true: Branch, on_false: Branch) -> list[Var]:
     return cond_p(pred=pred, branches=(build_region([], on_false, facts.assuming(pred, False)), taken))
 
 
-def _rewrite_cond(rewriter: Rewriter, _: Sequence[Var], *, pred: Int, branches: tuple[Region, Region]) -> list[Var]:
+def _rewrite_cond(
+    rewriter: Rewriter, _: Sequence[Var], *, pred: Int, branches: tuple[Region, Region]
+) -> list[Var]:
     return build_cond(pred, lambda: rewriter.inline(branches[1]), lambda: rewriter.inline(branches[0]))
 
 
@@ -64,7 +66,9 @@ def adopt_type(var: Var, other: Var) -> Var:
         return var
     tensor = as_tensor(from_var(var))
     if other.aval.weak:
-        return tensor.ir if tensor.dtype == other.aval.dtype else (tensor + other.aval.dtype.type(0).item()).ir
+        return (
+            tensor.ir if tensor.dtype == other.aval.dtype else (tensor + other.aval.dtype.type(0).item()).ir
+        )
     lossy = tensor.dtype.kind == "f" and not jax.dtypes.issubdtype(other.aval.dtype, jax.numpy.floating)
     return var if lossy else tensor.astype(other.aval.dtype).ir
 

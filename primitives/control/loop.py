@@ -50,10 +50,14 @@ def loop_body(trips: Int, init: Sequence[Var], body: Callable[..., Sequence[Var]
     """Traces `body(counter_var, *carries)` for a loop of `trips`, of which it does `rank` at once."""
     limit = al.sub(trips, rank - 1)
     counter = fresh_symbol("i", 0, max(bounds(limit)[1] - 1, 0), "counter", limit)
-    return build_region([ScalarType(counter, np.dtype(np.int64)), *carry_types([var.aval for var in init])], body)
+    return build_region(
+        [ScalarType(counter, np.dtype(np.int64)), *carry_types([var.aval for var in init])], body
+    )
 
 
-def build_loop(trips: Int, init: Sequence[Var], body: Callable[..., Sequence[Var]], **params: Any) -> list[Var]:
+def build_loop(
+    trips: Int, init: Sequence[Var], body: Callable[..., Sequence[Var]], **params: Any
+) -> list[Var]:
     """`loop_p`, for passes. `body(counter, *carries)` gets the counter as an expression."""
     region = loop_body(trips, init, lambda counter, *carries: body(al.settled(counter.aval.expr), *carries))
     return loop_p(*init, trips=trips, body=region, **{**_DEFAULTS, **params})
@@ -89,7 +93,9 @@ class LoopIndex(Scalar):
 
 def _loop_index(what: str, index: Any) -> LoopIndex:
     if not isinstance(index, LoopIndex):
-        raise DTypeError(f"{what} takes the index that `jt.loop` passes to its body, unchanged, but got {index!r}")
+        raise DTypeError(
+            f"{what} takes the index that `jt.loop` passes to its body, unchanged, but got {index!r}"
+        )
     return index
 
 
@@ -130,7 +136,9 @@ def loop(
     if (step := static_int(step, "a loop's step")) == 0:
         raise ArgumentError("a loop's step must not be 0")
     if not (parallel is None or isinstance(parallel, bool)) or not (name is None or isinstance(name, str)):
-        raise ArgumentError(f"`parallel` is a bool or None and `name` a str, but got {parallel!r} and {name!r}")
+        raise ArgumentError(
+            f"`parallel` is a bool or None and `name` a str, but got {parallel!r} and {name!r}"
+        )
     functions = {1: body, **{_as_rank(rank): variant for rank, variant in sorted((variants or {}).items())}}
     if not all(map(callable, functions.values())):
         raise DTypeError(f"a loop's body must be a function of the index and the carry, but got {body!r}")
@@ -142,7 +150,9 @@ def loop(
     def traced(carries: Sequence[Var], rank: int) -> Region:
         def run(counter_var: Var, *args: Var) -> list[Var]:
             counter = al.settled(counter_var.aval.expr)
-            index = LoopIndex(al.add(first, al.mul(step, counter)), al.ge(0, counter), al.ge(al.add(counter, rank), trips))
+            index = LoopIndex(
+                al.add(first, al.mul(step, counter)), al.ge(0, counter), al.ge(al.add(counter, rank), trips)
+            )
             return call_body(lambda carry: functions[rank](index, carry), tree, args)
 
         return loop_body(trips, carries, run, rank)

@@ -48,7 +48,11 @@ def escaping_types(regions: Sequence[Region], pred: Int = 1) -> list[Type]:
         if exported and symbols_of(choices) & inner <= exported.keys():
             return al.substitute(choices[0], exported)
         if choices not in known:
-            ends = integer_range(_INT64) if any(map(is_wide, choices)) else [n for x in choices for n in bounds(x)]
+            ends = (
+                integer_range(_INT64)
+                if any(map(is_wide, choices))
+                else [n for x in choices for n in bounds(x)]
+            )
             known[choices] = al.settled(fresh_symbol("v", min(ends), max(ends)))
         return known[choices]
 

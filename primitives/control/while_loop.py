@@ -55,4 +55,6 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
         return [scalar_var(al.truth(as_index(pred, "a loop's condition")))]
 
     carries, [region] = settle([to_var(leaf) for leaf in leaves], build)
-    return jax.tree.unflatten(tree, map(from_var, while_p(*carries, test=region_over(carries, test), body=region)))
+    return jax.tree.unflatten(
+        tree, map(from_var, while_p(*carries, test=region_over(carries, test), body=region))
+    )

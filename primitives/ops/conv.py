@@ -10,13 +10,13 @@ from jax import lax
 
 from jtile.primitives.errors import ArgumentError, DTypeError, ShapeError
 from jtile.primitives.ir import Boxed, Op
-from jtile.primitives.ops.boxes import box_mask, masked
+from jtile.primitives.ops.boxes import masked
 from jtile.primitives.ops.elementwise import common_dtype
 from jtile.primitives.ops.matmul import accumulator
 from jtile.primitives.ops.shapes import expand_dims, transpose
 from jtile.primitives.ops.windows import read_window
 from jtile.primitives.scalars import algebra as al
-from jtile.primitives.scalars.expr import Int, bounds
+from jtile.primitives.scalars.expr import Int
 from jtile.primitives.tensor import Tensor, as_tensor, static_int
 from jtile.primitives.types import TensorType
 
@@ -53,13 +53,24 @@ def _infer_conv(
 def _conv(x: Boxed, w: Boxed, *, size: Pair, stride: Pair, padding: Any, dilation: Pair, groups: int) -> Any:
     dtype = accumulator(x.data.dtype)
     image, weights = masked(x, 0, [1, 2, 3]).astype(dtype), masked(w, 0, [1, 2, 3]).astype(dtype)
-    spans = [(n - 1) * step + _reach(*tap) for n, step, tap in zip(size, stride, zip(w.data.shape[2:], dilation))]
+    spans = [
+        (n - 1) * step + _reach(*tap) for n, step, tap in zip(size, stride, zip(w.data.shape[2:], dilation))
+    ]
     room = [before if isinstance(before, int) else span for (before, _), span in zip(padding, spans)]
-    image = lax.pad(image, np.zeros((), dtype), [(0, 0, 0), (0, 0, 0), *((n, span, 0) for n, span in zip(room, spans))])
+    image = lax.pad(
+        image, np.zeros((), dtype), [(0, 0, 0), (0, 0, 0), *((n, span, 0) for n, span in zip(room, spans))]
+    )
     offsets = [0, 0, *(n - before for n, (before, _) in zip(room, padding))]
     image = read_window(image, (*image.shape[:2], *spans), offsets)
     return lax.conv_general_dilated(
-        image, weights, stride, "VALID", None, dilation, feature_group_count=groups, precision=lax.Precision.HIGHEST
+        image,
+        weights,
+        stride,
+        "VALID",
+        None,
+        dilation,
+        feature_group_count=groups,
+        precision=lax.Precision.HIGHEST,
     )
 
 
@@ -72,7 +83,9 @@ conv_p = Op("conv", _infer_conv, _conv, _conv_follows, unit="cube")
 
 
 def _pair(what: str, value: Any, least: int) -> Pair:
-    items = [static_int(n, f"conv2d's {what}") for n in (value if isinstance(value, Sequence) else [value] * 2)]
+    items = [
+        static_int(n, f"conv2d's {what}") for n in (value if isinstance(value, Sequence) else [value] * 2)
+    ]
     if len(items) != 2 or min(items) < least:
         raise ArgumentError(f"conv2d: {what} is one or two ints of at least {least}, but got {value!r}")
     return items[0], items[1]
@@ -86,7 +99,10 @@ def _padding(padding: Any, lengths: Sequence[Int], reaches: Sequence[int], strid
         raise ArgumentError(f"conv2d: padding may be 'valid' or 'same', but got {padding!r}")
     if padding.lower() == "valid":
         return (0, 0), (0, 0)
-    totals = [al.maximum(al.sub(reach - 1, al.mod(al.sub(n, 1), step)), 0) for n, reach, step in zip(lengths, reaches, stride)]
+    totals = [
+        al.maximum(al.sub(reach - 1, al.mod(al.sub(n, 1), step)), 0)
+        for n, reach, step in zip(lengths, reaches, stride)
+    ]
     return tuple((al.div(total, 2), al.sub(total, al.div(total, 2))) for total in totals)
 
 
@@ -107,19 +123,27 @@ def conv2d(
     if layout not in _LAYOUTS:
         raise ArgumentError(f"conv2d: the layout is 'NCHW' or 'NHWC', but got {layout!r}")
     if x.ndim != 4 or w.ndim != 4:
-        raise ShapeError(f"conv2d: the input and weights have rank 4, but their shapes are {x.shape} and {w.shape}")
+        raise ShapeError(
+            f"conv2d: the input and weights have rank 4, but their shapes are {x.shape} and {w.shape}"
+        )
     dtype, (to_nchw, to_oihw, back) = common_dtype(x, w), _LAYOUTS[layout]
     x, w = transpose(x, to_nchw).astype(dtype), transpose(w, to_oihw).astype(dtype)
     stride, dilation = _pair("stride", stride, 1), _pair("dilation", dilation, 1)
     reaches = list(map(_reach, w.shape[2:], dilation))
-    size = tuple(map(_positions, x.shape[2:], _padding(padding, x.shape[2:], reaches, stride), reaches, stride))
+    size = tuple(
+        map(_positions, x.shape[2:], _padding(padding, x.shape[2:], reaches, stride), reaches, stride)
+    )
     if 0 in size or 0 in w.shape[2:]:
-        raise ShapeError(f"conv2d: a window reaching {reaches} does not fit {x.shape[2:]} with padding {padding!r}")
+        raise ShapeError(
+            f"conv2d: a window reaching {reaches} does not fit {x.shape[2:]} with padding {padding!r}"
+        )
     pads = _padding(padding, x.type.valid[2:], reaches, stride)
     params = {"stride": stride, "padding": pads, "dilation": dilation, "groups": static_int(groups, "groups")}
     result = transpose(Tensor(conv_p(x.ir, w.ir, size=size, **params)), back)
     if bias is not None:
         if (bias := as_tensor(bias)).shape != w.shape[:1]:
-            raise ShapeError(f"conv2d: the bias has shape {bias.shape}, but there are {w.shape[0]} output channels")
+            raise ShapeError(
+                f"conv2d: the bias has shape {bias.shape}, but there are {w.shape[0]} output channels"
+            )
         result = result + (expand_dims(bias, (1, 2)) if layout == "NCHW" else bias).astype(result.dtype)
     return result if out_dtype is None else result.astype(out_dtype)

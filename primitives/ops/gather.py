@@ -21,7 +21,9 @@ def _require_indices(what: str, x: TensorType, indices: TensorType, axis: int) -
     if indices.dtype.kind not in "iu":
         raise DTypeError(f"{what}: indices must be integers, but they are {indices.dtype}")
     if indices.ndim != x.ndim or not 0 <= axis < x.ndim:
-        raise ShapeError(f"{what}: indices of shape {indices.shape} do not fit axis {axis} of the shape {x.shape}")
+        raise ShapeError(
+            f"{what}: indices of shape {indices.shape} do not fit axis {axis} of the shape {x.shape}"
+        )
 
 
 def _replaced(items: tuple[Any, ...], axis: int, item: Any) -> tuple[Any, ...]:
@@ -46,14 +48,20 @@ def _gather(x: Boxed, indices: Boxed, default: Boxed, *, axis: int) -> Any:
 
 def _gather_follows(x: TensorType, indices: TensorType, default: TensorType, *, axis: int) -> list[Any]:
     shape = np.broadcast_shapes(_replaced(x.shape, axis, 1), indices.shape)
-    return [_replaced(tuple(follows_broadcast(x.shape, shape)), axis, None), follows_broadcast(indices.shape, shape), []]
+    return [
+        _replaced(tuple(follows_broadcast(x.shape, shape)), axis, None),
+        follows_broadcast(indices.shape, shape),
+        [],
+    ]
 
 
 # `take_along_axis`: on the other axes the operands broadcast.
 gather_p = Op("gather", _infer_gather, _gather, _gather_follows)
 
 
-def _infer_scatter(dst: TensorType, indices: TensorType, src: TensorType, *, axis: int, add: bool) -> TensorType:
+def _infer_scatter(
+    dst: TensorType, indices: TensorType, src: TensorType, *, axis: int, add: bool
+) -> TensorType:
     _require_indices("scatter", dst, indices, axis)
     fits = src.ndim == dst.ndim and _replaced(src.shape, axis, 0) == _replaced(dst.shape, axis, 0)
     if not fits or any(size not in (1, to) for size, to in zip(indices.shape, src.shape)):
@@ -73,7 +81,9 @@ def _scatter(dst: Boxed, indices: Boxed, src: Boxed, *, axis: int, add: bool) ->
     at = jnp.broadcast_to(indices.data.astype(np.int64), shape)
     wanted = (at >= 0) & (at < dst.box[axis])
     at = jnp.where(wanted if (mask := box_mask(shape, box)) is None else wanted & mask, at, size)
-    where = tuple(at if one == axis else lax.broadcasted_iota(np.int64, shape, one) for one in range(len(shape)))
+    where = tuple(
+        at if one == axis else lax.broadcasted_iota(np.int64, shape, one) for one in range(len(shape))
+    )
     if add:
         return jnp.asarray(dst.data).at[where].add(src.data, mode="drop")
     # XLA leaves the order of duplicates open, so find each element's last writer first.
@@ -82,7 +92,9 @@ def _scatter(dst: Boxed, indices: Boxed, src: Boxed, *, axis: int, add: bool) ->
     return jnp.where(writer < 0, dst.data, jnp.take_along_axis(src.data, jnp.maximum(writer, 0), axis))
 
 
-def _scatter_follows(dst: TensorType, indices: TensorType, src: TensorType, *, axis: int, add: bool) -> list[Any]:
+def _scatter_follows(
+    dst: TensorType, indices: TensorType, src: TensorType, *, axis: int, add: bool
+) -> list[Any]:
     others = follows_except(dst.ndim, axis)
     return [others, _replaced(tuple(follows_broadcast(indices.shape, src.shape)), axis, None), others]
 

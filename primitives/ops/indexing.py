@@ -45,14 +45,18 @@ def _is_negative(x: Any) -> bool:
 def _slice_span(index: slice, x: Tensor, axis: int) -> _Span:
     size = x.shape[axis]
     step = 1 if index.step is None else static_int(index.step, "a slice's step")
-    start, stop = (end if end is None else as_scalar(end, "a slice's bound") for end in (index.start, index.stop))
+    start, stop = (
+        end if end is None else as_scalar(end, "a slice's bound") for end in (index.start, index.stop)
+    )
     if step == 0:
         raise ShapeError("a slice's step must not be 0")
     if step < 0:  # the same elements, as an ascending window
         start, stop = (None if end is None else end + 1 for end in (stop, start))
         start = size if _is_negative(index.stop) and index.stop == -1 else start
         stop = None if _is_negative(index.start) and index.start == -1 else stop
-    first = ew.maximum(x.valid_shape[axis] + start, 0) if _is_negative(start) else 0 if start is None else start
+    first = (
+        ew.maximum(x.valid_shape[axis] + start, 0) if _is_negative(start) else 0 if start is None else start
+    )
     end = x.valid_shape[axis] + stop if _is_negative(stop) else stop
     length = in_scope(size if end is None else 0) + (0 if end is None else end) - first
     if isinstance(start, Scalar) or isinstance(stop, Scalar):
@@ -92,7 +96,9 @@ def _select(x: Tensor, index: Any) -> _Selection:
             if _is_array_index(item):
                 chosen.picks.append((len(chosen.axes), item))
                 item = slice(None)
-            chosen.spans.append(_slice_span(item, x, axis) if isinstance(item, slice) else _Span(item.start, item.size))
+            chosen.spans.append(
+                _slice_span(item, x, axis) if isinstance(item, slice) else _Span(item.start, item.size)
+            )
             chosen.axes.append(axis)
         elif isinstance(item, bool | np.bool_):
             raise DTypeError("a bool is not an index; use `jt.where` to mask")
@@ -104,14 +110,20 @@ def _select(x: Tensor, index: Any) -> _Selection:
 
 def _require_simple_pick(chosen: _Selection, items: list[Any]) -> None:
     # NumPy moves the picked axes to the front when a slice lies between an array and an int.
-    advanced = [n for n, item in enumerate(items) if not (item is None or isinstance(item, slice | DynamicSlice))]
+    advanced = [
+        n for n, item in enumerate(items) if not (item is None or isinstance(item, slice | DynamicSlice))
+    ]
     if len(chosen.picks) > 1 or (chosen.picks and advanced[-1] - advanced[0] >= len(advanced)):
-        raise ShapeError("an index may hold one array, with any ints beside it; use `jt.take` or index in two steps")
+        raise ShapeError(
+            "an index may hold one array, with any ints beside it; use `jt.take` or index in two steps"
+        )
 
 
 def _window(x: Tensor, spans: list[_Span]) -> Tensor:
     offsets, shape, limits = ([span[field] for span in spans] for field in range(3))
-    untouched = all(isinstance(at, int) and at == 0 for at in offsets) and all(limit is None for limit in limits)
+    untouched = all(isinstance(at, int) and at == 0 for at in offsets) and all(
+        limit is None for limit in limits
+    )
     return x if untouched and tuple(shape) == x.shape else view(x, shape, offsets, limits)
 
 
@@ -165,7 +177,9 @@ class At:
         if chosen.picks:
             [(axis, indices)] = chosen.picks
             if indices.ndim != 1:
-                raise ShapeError(f"`.at` takes 1-d indices, but their shape is {indices.shape}; use `jt.scatter`")
+                raise ShapeError(
+                    f"`.at` takes 1-d indices, but their shape is {indices.shape}; use `jt.scatter`"
+                )
             items = self.index if isinstance(self.index, tuple) else (self.index,)
             whole = At(x, tuple(slice(None) if item is indices else item for item in items))
             target = whole.get()

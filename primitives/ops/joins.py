@@ -13,7 +13,7 @@ from jtile.primitives.ir import Var
 from jtile.primitives.ops import elementwise as ew
 from jtile.primitives.ops.creation import empty_p, full, iota
 from jtile.primitives.ops.shapes import expand_dims
-from jtile.primitives.ops.windows import assemble_p, view, window
+from jtile.primitives.ops.windows import assemble_p, window
 from jtile.primitives.scalars import algebra as al
 from jtile.primitives.scalars.expr import Int
 from jtile.primitives.tensor import Tensor, as_axis, as_tensor, static_int
@@ -56,7 +56,9 @@ def split(x: Any, indices_or_sections: int | Sequence[int], axis: int = 0) -> li
         raise ShapeError(f"split: axis {axis} of the shape {x.shape} does not divide into {count} sections")
     else:
         cuts = [size // count * section for section in range(1, count)]
-    return [x[_along(x.ndim, axis, slice(*ends), slice(None))] for ends in itertools.pairwise([0, *cuts, size])]
+    return [
+        x[_along(x.ndim, axis, slice(*ends), slice(None))] for ends in itertools.pairwise([0, *cuts, size])
+    ]
 
 
 def pad(x: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Tensor:
@@ -67,7 +69,9 @@ def pad(x: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any 
     except ValueError:
         raise ShapeError(f"pad: the widths {pad_width} do not fit the shape {x.shape}") from None
     if mode != "constant" or widths.dtype.kind not in "iu" or (widths < 0).any():
-        raise ArgumentError(f"pad takes the mode 'constant' and non-negative ints, but got {mode!r} and {pad_width}")
+        raise ArgumentError(
+            f"pad takes the mode 'constant' and non-negative ints, but got {mode!r} and {pad_width}"
+        )
     extra = widths.sum(1).tolist()
     shape = tuple(size + more for size, more in zip(x.shape, extra))
     canvas = full(shape, constant_values, x.dtype).ir

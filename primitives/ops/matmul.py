@@ -38,7 +38,9 @@ def _infer_matmul(a: TensorType, b: TensorType, *, precision: str) -> TensorType
         raise DTypeError(f"matmul: the types {a.dtype} and {b.dtype} differ")
     what = f"matmul of {a.shape} and {b.shape}, batch axes"
     batch, valid = broadcast_boxes(what, [a.shape[:-2], b.shape[:-2]], [a.valid[:-2], b.valid[:-2]])
-    return TensorType((*batch, a.shape[-2], b.shape[-1]), accumulator(a.dtype), (*valid, a.valid[-2], b.valid[-1]))
+    return TensorType(
+        (*batch, a.shape[-2], b.shape[-1]), accumulator(a.dtype), (*valid, a.valid[-2], b.valid[-1])
+    )
 
 
 def _matmul(a: Boxed, b: Boxed, *, precision: str) -> Any:
@@ -47,7 +49,9 @@ def _matmul(a: Boxed, b: Boxed, *, precision: str) -> Any:
     right = masked(Boxed(b.data, (depth,) * ndim), 0, [ndim - 2])
     if is_float(left.dtype) and left.dtype.itemsize == 1:
         left, right = left.astype(jnp.bfloat16), right.astype(jnp.bfloat16)
-    return jnp.matmul(left, right, precision=lax.Precision(precision), preferred_element_type=accumulator(left.dtype))
+    return jnp.matmul(
+        left, right, precision=lax.Precision(precision), preferred_element_type=accumulator(left.dtype)
+    )
 
 
 def _matmul_follows(a: TensorType, b: TensorType, *, precision: str) -> list[list[int | None]]:

@@ -44,7 +44,9 @@ _TENSOR_METHODS = {
     **{"__getitem__": indexing.get_item, "at": property(indexing.At), "astype": ew.astype, "clip": ew.clip},
     **{"T": property(shapes.transpose), "mT": property(lambda x: shapes.swapaxes(x, -1, -2))},
     "reshape": lambda x, *shape: shapes.reshape(x, shape[0] if len(shape) == 1 else shape),
-    "transpose": lambda x, *axes: shapes.transpose(x, axes[0] if len(axes) == 1 and axes != (0,) else axes or None),
+    "transpose": lambda x, *axes: shapes.transpose(
+        x, axes[0] if len(axes) == 1 and axes != (0,) else axes or None
+    ),
     "fill": windows.fill,
     **{name: getattr(shapes, name) for name in ("squeeze", "swapaxes", "broadcast_to")},
     **{name: getattr(reductions, name) for name in ("sum", "prod", "max", "min", "mean", "var", "std")},

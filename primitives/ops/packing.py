@@ -48,7 +48,9 @@ def blocking(layout: str, dtype: np.dtype, matrix: tuple[int, int]) -> Blocking:
 def _infer_unpack(data: TensorType, *, layout: str, matrix: tuple[int, int]) -> TensorType:
     stored = blocking(layout, data.dtype, matrix).stored
     if data.shape[-4:] != stored or data.valid[-4:] != stored:
-        raise ShapeError(f"a {matrix} matrix packed as {layout!r} ends in the shape {stored}, but the data is {data}")
+        raise ShapeError(
+            f"a {matrix} matrix packed as {layout!r} ends in the shape {stored}, but the data is {data}"
+        )
     return TensorType((*data.shape[:-4], *matrix), data.dtype, (*data.valid[:-4], *matrix))
 
 

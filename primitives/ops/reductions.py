@@ -73,7 +73,9 @@ def _infer_scan(x: TensorType, *, kind: str, axis: int, reverse: bool) -> Tensor
 scan_p = Op(
     "scan",
     _infer_scan,
-    lambda x, *, kind, axis, reverse: _SCANS[kind](masked(x, identity(kind, x.data.dtype), [axis]), axis, reverse),
+    lambda x, *, kind, axis, reverse: _SCANS[kind](
+        masked(x, identity(kind, x.data.dtype), [axis]), axis, reverse
+    ),
     lambda x, *, kind, axis, reverse: [follows_except(x.ndim, axis)],
 )
 
@@ -93,7 +95,9 @@ def _summable(x: Tensor, dtype: Any) -> tuple[Tensor, np.dtype]:
     if dtype is None:
         dtype = x.dtype if is_float(x.dtype) else np.uint64 if x.dtype.kind == "u" else np.int64
     result = as_dtype(dtype)
-    return widened(x) if is_float(x.dtype) and result.itemsize < 4 and is_float(result) else widened(x.astype(result)), result
+    return widened(x) if is_float(x.dtype) and result.itemsize < 4 and is_float(result) else widened(
+        x.astype(result)
+    ), result
 
 
 def _reduced(kind: str, x: Tensor, axis: Axis, keepdims: bool) -> Tensor:
@@ -144,7 +148,9 @@ def _count(x: Tensor, axis: Axis) -> Tensor:
 def mean(x: Any, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
     x = as_float(x if dtype is None else ew.astype(x, dtype))
     wide = widened(x)
-    return (sum(wide, axis, keepdims=keepdims) / _count(wide, axis)).astype(x.dtype if dtype is None else dtype)
+    return (sum(wide, axis, keepdims=keepdims) / _count(wide, axis)).astype(
+        x.dtype if dtype is None else dtype
+    )
 
 
 def var(x: Any, axis: Axis = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
@@ -187,7 +193,9 @@ def argmin(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor
 def _scanned(kind: str, x: Any, axis: int | None, dtype: Any, reverse: bool) -> Tensor:
     x = reshape(x, -1) if axis is None else as_tensor(x)
     wide, result = _summable(x, x.dtype if dtype is None and x.dtype != np.bool_ else dtype)
-    return Tensor(scan_p(wide.ir, kind=kind, axis=as_axis(axis or 0, x.ndim), reverse=bool(reverse))).astype(result)
+    return Tensor(scan_p(wide.ir, kind=kind, axis=as_axis(axis or 0, x.ndim), reverse=bool(reverse))).astype(
+        result
+    )
 
 
 def cumsum(x: Any, axis: int | None = None, dtype: Any = None, *, reverse: bool = False) -> Tensor:

@@ -93,7 +93,11 @@ def _inline(eqn: Any, args: list[Any]) -> Any:
 def _require_elementwise(name: str, jaxpr: Any) -> None:
     for eqn in jaxpr.eqns:
         nested = list(core.jaxprs_in_params(eqn.params))
-        if eqn.effects or (nested and _is_plain(eqn)) or any(var.aval.shape for var in (*eqn.invars, *eqn.outvars)):
+        if (
+            eqn.effects
+            or (nested and _is_plain(eqn))
+            or any(var.aval.shape for var in (*eqn.invars, *eqn.outvars))
+        ):
             raise UnsupportedError(
                 f"jt.map needs an elementwise function, but {name} uses `{eqn.primitive.name}` "
                 "on arrays, with control flow or with side effects"
@@ -114,7 +118,9 @@ def trace_scalar_fn(fn: Callable[..., Any], name: str, signature: Signature) -> 
         raise DTypeError(f"{name} cannot take {dtypes}: {error}") from error
     jaxpr, consts = compat.open_jaxpr(closed)
     if len(jaxpr.outvars) != 1 or jaxpr.outvars[0].aval.shape:
-        raise DTypeError(f"jt.map needs a function with one scalar result, but {name} gives {closed.out_avals}")
+        raise DTypeError(
+            f"jt.map needs a function with one scalar result, but {name} gives {closed.out_avals}"
+        )
     _require_elementwise(name, jaxpr)
 
     def call(*args: Any) -> Any:
@@ -122,8 +128,12 @@ def trace_scalar_fn(fn: Callable[..., Any], name: str, signature: Signature) -> 
 
     flat = jaxpr
     if consts or not all(map(_is_plain, jaxpr.eqns)):
-        lifted = [jax.ShapeDtypeStruct((), var.aval.dtype, weak_type=var.aval.weak_type) for var in jaxpr.constvars]
-        flat, _ = compat.open_jaxpr(jax.make_jaxpr(lambda *xs: _interpret(jaxpr, xs, _inline))(*lifted, *avals))
+        lifted = [
+            jax.ShapeDtypeStruct((), var.aval.dtype, weak_type=var.aval.weak_type) for var in jaxpr.constvars
+        ]
+        flat, _ = compat.open_jaxpr(
+            jax.make_jaxpr(lambda *xs: _interpret(jaxpr, xs, _inline))(*lifted, *avals)
+        )
     return ScalarFn(name, flat, call), consts
 
 

@@ -89,7 +89,9 @@ def _infer_reshape(x: TensorType, *, shape: Shape) -> TensorType:
         sizes = shape[new.start : new.stop]
         wide = [axis for axis in old if x.shape[axis] != 1]
         if (box := _regrouped(x, wide, sizes) if wide else sizes) is None:
-            raise BoxError(f"the valid part of {x} may not be a box once reshaped to {shape}; use `jt.fill` first")
+            raise BoxError(
+                f"the valid part of {x} may not be a box once reshaped to {shape}; use `jt.fill` first"
+            )
         valid += box
     return _gated(x, shape, valid, dropped)
 

@@ -89,4 +89,6 @@ def softmax_merge(a: SoftmaxState, b: SoftmaxState) -> SoftmaxState:
     """Joins the states of two separate runs of keys."""
     peak = ew.maximum(a.peak, b.peak)
     decay_a, decay_b = (ew.exp(ew.subtract(state.peak, _shift(peak))) for state in (a, b))
-    return SoftmaxState(peak, decay_a * a.total + decay_b * b.total, decay_a * a.weighted + decay_b * b.weighted)
+    return SoftmaxState(
+        peak, decay_a * a.total + decay_b * b.total, decay_a * a.weighted + decay_b * b.weighted
+    )

@@ -47,7 +47,11 @@ def _topk(x: Boxed, *, k: int, largest: bool) -> list[Any]:
 
 # The best `k` along the last axis, best first, and their indices. `k` may exceed the axis.
 topk_p = Op(
-    "topk", _infer_topk, _topk, lambda x, *, k, largest: [follows_except(x.ndim, x.ndim - 1)], multiple_results=True
+    "topk",
+    _infer_topk,
+    _topk,
+    lambda x, *, k, largest: [follows_except(x.ndim, x.ndim - 1)],
+    multiple_results=True,
 )
 
 

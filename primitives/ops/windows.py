@@ -32,7 +32,9 @@ def window_box(within: Box, offsets: Box, sizes: Sequence[Int], shape: Shape) ->
 def _require_rank(what: str, x: TensorType, **per_axis: Sequence[Any]) -> None:
     for name, items in per_axis.items():
         if len(items) != x.ndim:
-            raise ShapeError(f"{what}: a tensor of shape {x.shape} has rank {x.ndim}, but {name} is {tuple(items)}")
+            raise ShapeError(
+                f"{what}: a tensor of shape {x.shape} has rank {x.ndim}, but {name} is {tuple(items)}"
+            )
 
 
 def _infer_view(x: TensorType, *, shape: Shape, offsets: Box, valid: Limits) -> TensorType:
@@ -41,14 +43,18 @@ def _infer_view(x: TensorType, *, shape: Shape, offsets: Box, valid: Limits) -> 
     return x.replace(shape=shape, valid=window_box(x.valid, offsets, sizes, shape))
 
 
-def _nearest_block(dims: Shape, shape: Shape, offsets: Sequence[Any]) -> tuple[list[Any], list[int], list[Any]]:
+def _nearest_block(
+    dims: Shape, shape: Shape, offsets: Sequence[Any]
+) -> tuple[list[Any], list[int], list[Any]]:
     """The start and size of the block inside `dims` that covers most of a window, and the window's shift in it."""
     sizes = [min(dim, size) for dim, size in zip(dims, shape)]
 
     def clamp(x: Any, hi: int) -> Any:
         return max(0, min(x, hi)) if isinstance(x, int) else lax.clamp(np.int64(0), x, np.int64(hi))
 
-    starts = [0 if dim == size else clamp(offset, dim - size) for offset, dim, size in zip(offsets, dims, sizes)]
+    starts = [
+        0 if dim == size else clamp(offset, dim - size) for offset, dim, size in zip(offsets, dims, sizes)
+    ]
     # A unit window is either aligned with its block or empty.
     shifts = [clamp(at - start, size) if size > 1 else 0 for at, start, size in zip(offsets, starts, sizes)]
     return starts, sizes, shifts
@@ -66,7 +72,9 @@ def read_window(data: Any, shape: Shape, offsets: Sequence[Any]) -> Any:
     """A window that may overhang, at a cost that does not depend on the size of `data`."""
     starts, sizes, shifts = _nearest_block(data.shape, shape, offsets)
     block = _slice(data, starts, sizes)
-    room = [(0, want - have if _is_zero(shift) else want, 0) for want, have, shift in zip(shape, sizes, shifts)]
+    room = [
+        (0, want - have if _is_zero(shift) else want, 0) for want, have, shift in zip(shape, sizes, shifts)
+    ]
     return _slice(lax.pad(block, np.zeros((), data.dtype), room), shifts, shape)
 
 
@@ -87,12 +95,19 @@ def write_window(data: Any, patch: Boxed, offsets: Sequence[Any], add: bool) -> 
 
 
 def _view_follows(x: TensorType, *, shape: Shape, offsets: Box, valid: Limits) -> list[list[int | None]]:
-    cut = [axis for axis in range(x.ndim) if (shape[axis], offsets[axis], valid[axis]) != (x.shape[axis], 0, None)]
+    cut = [
+        axis
+        for axis in range(x.ndim)
+        if (shape[axis], offsets[axis], valid[axis]) != (x.shape[axis], 0, None)
+    ]
     return [follows_except(x.ndim, *cut)]
 
 
 view_p = Op(
-    "view", _infer_view, lambda x, *, shape, offsets, valid: read_window(x.data, shape, offsets), _view_follows
+    "view",
+    _infer_view,
+    lambda x, *, shape, offsets, valid: read_window(x.data, shape, offsets),
+    _view_follows,
 )
 
 
@@ -138,9 +153,7 @@ def _infer_fill(x: TensorType, value: TensorType) -> TensorType:
     return x.replace(valid=x.shape)
 
 
-fill_p = Op(
-    "fill", _infer_fill, lambda x, value: masked(x, value.data), lambda x, value: [range(x.ndim), []]
-)
+fill_p = Op("fill", _infer_fill, lambda x, value: masked(x, value.data), lambda x, value: [range(x.ndim), []])
 # The same value in memory of its own, which `assemble` may then overwrite.
 copy_p = Op("copy", lambda x: x, lambda x: x.data, lambda x: [range(x.ndim)])
 
@@ -170,7 +183,9 @@ def window_offsets(what: str, offsets: Any, shape: Shape) -> Box:
         if size <= 1 or bounds(offset)[0] >= 0 or bounds(offset)[1] < 0:
             continue
         facts = current_scope().facts
-        if not facts.le(0, offset) and not facts.with_nonnegative(symbols_of(offset)).clear_of_zero(offset, size):
+        if not facts.le(0, offset) and not facts.with_nonnegative(symbols_of(offset)).clear_of_zero(
+            offset, size
+        ):
             raise BoxError(
                 f"{what}: the offset {offset} may be negative, which would empty the whole window of {size}; "
                 "clamp it with `jt.maximum(offset, 0)` and pass the length that is left as `valid=`"
@@ -181,7 +196,9 @@ def window_offsets(what: str, offsets: Any, shape: Shape) -> Box:
 def window(x: Var, shape: Shape, offsets: Sequence[Int] | None = None, valid: Limits | None = None) -> Var:
     """`view_p`, for passes."""
     ndim = len(shape)
-    return view_p(x, shape=tuple(shape), offsets=tuple(offsets or [0] * ndim), valid=tuple(valid or [None] * ndim))
+    return view_p(
+        x, shape=tuple(shape), offsets=tuple(offsets or [0] * ndim), valid=tuple(valid or [None] * ndim)
+    )
 
 
 def view(x: Any, shape: Any, offsets: Any, valid: Any = None) -> Tensor:

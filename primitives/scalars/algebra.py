@@ -205,7 +205,9 @@ def ge(a: Int, b: Int) -> Int:
     if next(iter(terms.values())) < 0:  # one atom serves a condition and its negation
         return sub(1, ge(-1, gap))
     common = math.gcd(*terms.values())
-    return Expr("ge", from_linear({atom: factor // common for atom, factor in terms.items()}, constant // common), 0)
+    return Expr(
+        "ge", from_linear({atom: factor // common for atom, factor in terms.items()}, constant // common), 0
+    )
 
 
 def gt(a: Int, b: Int) -> Int:

@@ -35,8 +35,11 @@ class Facts:
 
     def clear_of_zero(self, offset: Int, size: int) -> bool:
         """Whether a window of `size` at `offset` provably lies on one side of zero."""
-        floors = {fact: Symbol(fact.name, 0, fact.hi, fact.role, fact.limit) for fact in self.known
-                  if isinstance(fact, Symbol)}
+        floors = {
+            fact: Symbol(fact.name, 0, fact.hi, fact.role, fact.limit)
+            for fact in self.known
+            if isinstance(fact, Symbol)
+        }
         raised = al.substitute(offset, floors)
         cases = raised.args[1:] if isinstance(raised, Expr) and raised.op == "select" else [raised]
         return self.le(0, offset) or all(

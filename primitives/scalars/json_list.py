@@ -16,7 +16,10 @@ _CONSTANT, _SYMBOL, _EXPRESSION = range(3)
 # The position is the opcode. `None` marks an operator whose list gives its operand count.
 _OPERATORS: list[tuple[str, int | None]] = [
     *((op, 1) for op in ("pos", "neg", "not")),
-    *((op, 2) for op in ("add", "sub", "mul", "tdiv", "tmod", "eq", "ne", "lt", "le", "gt", "ge", "min", "max")),
+    *(
+        (op, 2)
+        for op in ("add", "sub", "mul", "tdiv", "tmod", "eq", "ne", "lt", "le", "gt", "ge", "min", "max")
+    ),
     *((op, None) for op in ("call", "min_of", "max_of")),
     *((op, 2) for op in ("and", "or", "div", "mod")),
     ("select", 3),
@@ -63,7 +66,9 @@ def load(items: Any, symbol: Callable[[str], Int] = Symbol) -> Int:
             raise FormatError(f"a scalar's JSON list ends after {position} items, where {what} should follow")
         item = items[position]
         if type(item) is not kind or (allowed is not None and item not in allowed):
-            raise FormatError(f"item {position} of a scalar's JSON list should be {what}, but is {item!r:.40}")
+            raise FormatError(
+                f"item {position} of a scalar's JSON list should be {what}, but is {item!r:.40}"
+            )
         position += 1
         return item
 

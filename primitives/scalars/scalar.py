@@ -153,7 +153,9 @@ def exact(x: Scalar | int) -> Int:
         return int(x)
     require_visible(x.scope, f"the scalar {x}" if x.scope and x.scope not in current_scope().chain else "")
     if free := sorted(s.name for s in symbols_of(x.expr) if s.role == "free"):
-        raise TraceError(f"the free symbol {free[0]!r} has no value inside a kernel; pass an int as an argument")
+        raise TraceError(
+            f"the free symbol {free[0]!r} has no value inside a kernel; pass an int as an argument"
+        )
     return x.expr
 
 
