@@ -14,3 +14,18 @@ def debug_info(name: str) -> Any:
 def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, list[Any]]:
     """A jaxpr and its constants. Before JAX 0.11 a closed jaxpr is a wrapper of its own."""
     return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+
+
+def written_refs(eqn: core.JaxprEqn) -> list[core.Var]:
+    """The refs among an equation's operands that it may change."""
+    writes: list[Any] = [e for e in eqn.effects if type(e).__name__ in ("WriteEffect", "AccumEffect")]
+    changed = {eqn.invars[e.input] if isinstance(e.input, int) else e.input for e in writes}
+    return [atom for atom in eqn.invars if isinstance(atom, core.Var) and atom in changed]
+
+
+def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """How many constants and carries a `scan` has. JAX 0.12 describes its operands as a tree."""
+    if "ft_in" in params:
+        constants, carries, _ = params["ft_in"].unpack()
+        return len(constants), len(carries)
+    return params["num_consts"], params["num_carry"]

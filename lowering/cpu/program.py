@@ -9,13 +9,19 @@ from typing import Any
 import numpy as np
 from jax.extend import core
 
-from jtile.lowering.cpu import compat
 from jtile.lowering.cpu.arithmetic import ELEMENTWISE
+from jtile.lowering.pallas import tile_ops
+from jtile.primitives import compat
 
 # The primitives that only call a jaxpr, and the parameter that holds it.
 _CALLS = {
-    **dict.fromkeys(("jit", "pjit", "checkpoint", "remat2"), "jaxpr"),
+    **dict.fromkeys(("jit", "checkpoint", "remat2"), "jaxpr"),
     **dict.fromkeys(("closed_call", "core_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
+}
+_MEMORY_OPS = {
+    tile_ops.LOAD: "tile.load",
+    tile_ops.STORE: "tile.store",
+    tile_ops.ACCUMULATE: "tile.accumulate",
 }
 FUSED = ELEMENTWISE | {"tile.map"}
 
@@ -76,8 +82,14 @@ def read_program(jaxpr: Any, takes_constants: bool = False) -> Program:
     return Program(inputs, live[::-1], outputs)
 
 
-def op_name(eqn: core.JaxprEqn) -> str:
-    return eqn.primitive.name
+def _op_name(eqn: core.JaxprEqn) -> str:
+    if eqn.primitive is tile_ops.bounded_p:
+        return f"tile.{eqn.params['op'].op.name}"
+    return (
+        _MEMORY_OPS.get(eqn.params.get("name", ""), "jit")
+        if eqn.primitive.name == "jit"
+        else eqn.primitive.name
+    )
 
 
 def _name(aval: Any, constant: Any = None) -> Name:
@@ -95,7 +107,7 @@ def _inline(closed: Any, inputs: Sequence[Name], add: Callable[[Step], None]) ->
         return _name(atom.aval, atom.val) if isinstance(atom, core.Literal) else names[atom]
 
     for eqn in jaxpr.eqns:
-        op, operands = op_name(eqn), list(map(find, eqn.invars))
+        op, operands = _op_name(eqn), list(map(find, eqn.invars))
         if op in _CALLS:
             results = _inline(eqn.params[_CALLS[op]], operands, add)
         else:

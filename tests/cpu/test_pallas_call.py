@@ -196,7 +196,6 @@ def test_loops_and_branches(check):
     check(kernel, [like(18, 18)] * 2, numbers(18, 18))
 
 
-@pytest.mark.xfail(raises=UnsupportedError)
 def test_dot_general(check):
     def kernel(a, b, out, folded):
         out[...] = jnp.einsum("bmk,bnk->bmn", a[...], b[...])

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from jtile.lowering.cpu import compat
 from jtile.lowering.cpu.emitter import Emitter, Rule, buffers_of
 from jtile.lowering.cpu.llvm import Int, Value
 from jtile.lowering.cpu.nests import materialise, store
 from jtile.lowering.cpu.ops.pointwise import as_index, convert, index_tile
 from jtile.lowering.cpu.program import Name, Step
 from jtile.lowering.cpu.tiles import Memory, Splat, Tile, scalar
+from jtile.primitives import compat
 
 
 class Slots:
