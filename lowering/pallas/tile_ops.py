@@ -6,7 +6,7 @@ and which Pallas's interpreter runs through the reference arithmetic.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -20,18 +20,38 @@ from jtile.primitives.types import Shape, TensorType
 LOAD, STORE, ACCUMULATE = "jtile_load", "jtile_store", "jtile_accumulate"
 
 
+def _opaque(name: str, result: Callable[..., Any], compute: Callable[..., Any]) -> core.Primitive:
+    """`compute` as one equation, traced only by the interpreter. Pallas cannot prune its operands."""
+    primitive = core.Primitive(name)
+    primitive.def_abstract_eval(result)
+    mlir.register_lowering(primitive, mlir.lower_fun(compute, multiple_results=False))
+    return primitive
+
+
+_read_p = _opaque(
+    "read_window",
+    lambda data, *_, shape: jax.core.ShapedArray(shape, data.dtype),
+    lambda data, *at, shape: read_window(data, shape, at[: data.ndim]),
+)
+_write_p = _opaque(
+    "write_window",
+    lambda data, *_, add: data,
+    lambda data, value, *at, add: write_window(data, Boxed(value, at[data.ndim :]), at[: data.ndim], add),
+)
+
+
 # The operands of the three memory ops are the Ref, any value, then an offset and an extent per axis.
 # The box at those offsets lies inside the Ref, unless it is empty; then the offsets may be anything.
 def jtile_load(ref: Any, offsets: Sequence[Any], extents: Sequence[Any], shape: Shape) -> Any:
-    return read_window(ref[...], shape, offsets)
+    return _read_p.bind(ref[...], *offsets, *extents, shape=shape)
 
 
 def jtile_store(ref: Any, value: Any, offsets: Sequence[Any], extents: Sequence[Any]) -> None:
-    ref[...] = write_window(ref[...], Boxed(value, tuple(extents)), offsets, add=False)
+    ref[...] = _write_p.bind(ref[...], value, *offsets, *extents, add=False)
 
 
 def jtile_accumulate(ref: Any, value: Any, offsets: Sequence[Any], extents: Sequence[Any]) -> None:
-    ref[...] = write_window(ref[...], Boxed(value, tuple(extents)), offsets, add=True)
+    ref[...] = _write_p.bind(ref[...], value, *offsets, *extents, add=True)
 
 
 load = jax.jit(jtile_load, static_argnums=3)
