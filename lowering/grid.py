@@ -12,7 +12,7 @@ from jtile.primitives.scalars.expr import Int, bounds, symbols_of
 LAYOUT_OPS = frozenset({"view", "transpose", "reshape", "broadcast", "stride", "unpack"})
 SOURCE_OPS = frozenset({"full", "iota", "empty"})
 SCALAR_OPS = frozenset({"scalar", "clamp", "read"})
-_FREE_OPS = LAYOUT_OPS | SOURCE_OPS | SCALAR_OPS
+FREE_OPS = LAYOUT_OPS | SOURCE_OPS | SCALAR_OPS
 _MAX_IDLE_STEPS = 4096  # how far a ragged inner loop is padded to fit a rectangular grid
 
 
@@ -28,7 +28,7 @@ def is_independent(eqn: Eqn) -> bool:
 
 def sole_loop(region: Region, carries: list) -> Eqn | None:
     """The independent loop that does all the work of `region` and updates exactly `carries`."""
-    work = [eqn for eqn in region.eqns if eqn.primitive.name not in _FREE_OPS]
+    work = [eqn for eqn in region.eqns if eqn.primitive.name not in FREE_OPS]
     if len(work) != 1 or not is_independent(loop := work[0]):
         return None
     peeks = any(set(carries).intersection(eqn.invars) for eqn in region.eqns if eqn is not loop)
@@ -40,9 +40,9 @@ def grid_axes(launch: Eqn) -> list[GridAxis]:
     region, carries = launch.params["body"], launch.params["body"].invars
     while loop := sole_loop(region, carries):
         trips = loop.params["trips"]
-        if not symbols_of(trips) <= launch.uses.symbols:
-            if (trips := bounds(trips)[1]) > _MAX_IDLE_STEPS:
-                break
+        ragged = not symbols_of(trips) <= launch.uses.symbols
+        if ragged and (trips := bounds(trips)[1]) > _MAX_IDLE_STEPS:
+            break
         axes.append(GridAxis(loop, trips))
         region = loop.params["body"]
         carries = region.invars[1:]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from jtile.lowering.passes.cover import skip_covered_init
 from jtile.lowering.passes.in_place import protect_buffers
 from jtile.lowering.passes.parallel import mark_parallel_loops
+from jtile.lowering.passes.paths import specialise_paths
 from jtile.lowering.passes.ranks import expand_variants, unroll
 from jtile.lowering.passes.simplify import simplify
 from jtile.lowering.tiling.launches import form_launches
@@ -30,6 +31,7 @@ def passes(model: CostModel | None, name: str) -> list[tuple[str, Pass]]:
         ("tile", functools.partial(form_launches, model=model, name=name)),
         ("simplify tiles", simplify),
         ("ranks", unroll),
+        ("paths", specialise_paths),
         ("in place", protect_buffers),
     ]
 

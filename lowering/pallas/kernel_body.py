@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +17,7 @@ from jtile.primitives.ir import Boxed, Eqn, Region, Var
 from jtile.primitives.ops.creation import empty_p
 from jtile.primitives.ops.shapes import reshape_p
 from jtile.primitives.ops.windows import view_p, written_box
+from jtile.primitives.scalars.facts import NOTHING
 from jtile.primitives.types import TensorType
 
 
@@ -32,6 +32,7 @@ class KernelBody(Evaluator):
         super().__init__()
         self.grid = {axis.loop: (as_int64(pl.program_id(n)), axis.size) for n, axis in enumerate(grid)}
         self.scratch = scratch
+        self.facts = NOTHING  # what the conditions around say
 
     def get(self, var: Var) -> Any:
         value = self.values.get(var)
@@ -109,6 +110,7 @@ class KernelBody(Evaluator):
     def emit_assemble(self, eqn: Eqn) -> None:
         (dst, src), offsets = eqn.invars, eqn.params["offsets"]
         buffer, box = self.values[dst], written_box(dst.aval, src.aval, offsets)
+        box = tuple(map(self.facts.reduce, box)) if self.facts.known else box
         if 0 not in box:
             write = tile_ops.accumulate if eqn.params["add"] else tile_ops.store
             write(buffer.ref, self.get(src), self.ints(offsets), self.ints(box))
@@ -167,8 +169,14 @@ class KernelBody(Evaluator):
     def emit_cond(self, eqn: Eqn) -> None:
         buffers = updates(eqn)
         loose = [index for index in tensor_results(eqn) if index not in buffers]
-        branches = [functools.partial(self.leave, eqn, branch, loose) for branch in eqn.params["branches"]]
-        self.receive(eqn, loose, lax.cond(self.holds(eqn.params["pred"]), branches[1], branches[0]))
+        pred, outside = eqn.params["pred"], self.facts
+
+        def branch(holds: bool) -> list[Any]:
+            self.facts = outside.assuming(pred, holds)
+            return self.leave(eqn, eqn.params["branches"][holds], loose)
+
+        self.receive(eqn, loose, lax.cond(self.holds(pred), lambda: branch(True), lambda: branch(False)))
+        self.facts = outside
         self.bind([eqn.outvars[index] for index in buffers], [self.values[var] for var in buffers.values()])
 
 

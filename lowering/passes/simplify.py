@@ -75,7 +75,7 @@ class _Simplifier(Rewriter):
             for index, param in enumerate(carry_params(eqn))
             if param is body.outvars[index]
         }
-        self.idle[body] = idle
+        idle = self.idle[body] = {} if eqn.params["variants"] else idle
         return [idle.get(index, result) for index, result in enumerate(self.copy(eqn))]
 
     def inline(self, region: Region, *args: Var) -> list[Var]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -53,6 +54,7 @@ class Facts:
     def equal(self, a: Int, b: Int) -> bool:
         return self.le(a, b) and self.le(b, a)
 
+    @functools.lru_cache(maxsize=1 << 14)  # noqa: B019
     def reduce(self, x: Int) -> Int:
         """`x` without the comparisons, minima and maxima that these facts decide."""
         ops: dict[str, Callable[..., Int]] = {
