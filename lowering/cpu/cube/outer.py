@@ -27,7 +27,8 @@ from jtile.lowering.cpu.packed import Packed
 from jtile.lowering.cpu.tiles import Memory, Tile
 
 BLOCK_WORDS = 128  # of K: enough to hide a micro-kernel's start and end, while a panel still fits L1
-SLAB_BYTES = 512  # of each row of B: shorter runs waste DRAM's bandwidth, and longer ones crowd L2
+BLOCK_ROWS = 128  # of a row-major B, where each may be in a page of its own and compete for the same sets
+SLAB_BYTES = 1024  # of each row of B: shorter runs waste DRAM's bandwidth, and longer ones crowd L2
 
 
 class OuterProduct:
@@ -72,7 +73,7 @@ class OuterProduct:
         if self.passes == 1 and self.direct and row_bytes >= 4096:
             # With so little arithmetic only whole pages, read a few at a time, keep DRAM busy.
             return 8, self.b.shape[1]
-        return depth, max(SLAB_BYTES // (self.width * self.source.dtype.itemsize), 1)
+        return min(depth, BLOCK_ROWS), max(SLAB_BYTES // (self.width * self.source.dtype.itemsize), 1)
 
     def _lookahead(self, panel: Panel) -> Lookahead | None:
         source = self.source

@@ -92,6 +92,11 @@ def choose_unit(
             and _holds(unit.operand, b)
         ):
             return unit
+    return plain_unit(accumulator)
+
+
+def plain_unit(accumulator: np.dtype) -> Unit:
+    """The unit that widens its operands to the accumulator's type."""
     return Unit(accumulator, accumulator, _floats if accumulator.kind == "f" else _integers)
 
 
