@@ -43,7 +43,9 @@ class Slide(NamedTuple):
         """How far the last tap lies from the first, within a phase."""
         return (self.taps - 1) * self.dilation // self.stride
 
-    def covered(self, builder: Builder, phase: Int, start: Int, count: int, extent: Int) -> tuple[Int, Int, Int]:
+    def covered(
+        self, builder: Builder, phase: Int, start: Int, count: int, extent: Int
+    ) -> tuple[Int, Int, Int]:
         """Of `count` places of a phase from `start` on, the range within the input, and where that begins."""
         origin = start * self.stride + phase - self.before
         low, high = (
@@ -54,7 +56,14 @@ class Slide(NamedTuple):
 
 
 def emit_conv(
-    context: Context, x: Tile, w: Tile, shape: Shape, box: Box, accumulator: np.dtype, slides: Sequence[Slide], groups: int
+    context: Context,
+    x: Tile,
+    w: Tile,
+    shape: Shape,
+    box: Box,
+    accumulator: np.dtype,
+    slides: Sequence[Slide],
+    groups: int,
 ) -> Memory:
     """NCHW by OIHW, in fresh scratch. Whatever lies outside either operand's box counts as 0."""
     if 0 in (*shape, *w.shape):
@@ -69,7 +78,15 @@ def emit_conv(
 
 class _Convolution:
     def __init__(
-        self, context: Context, x: Tile, w: Tile, shape: Shape, box: Box, accumulator: np.dtype, slides: Sequence[Slide], groups: int
+        self,
+        context: Context,
+        x: Tile,
+        w: Tile,
+        shape: Shape,
+        box: Box,
+        accumulator: np.dtype,
+        slides: Sequence[Slide],
+        groups: int,
     ) -> None:
         self.context, self.builder, self.x, self.w, self.groups = context, context.builder, x, w, groups
         self.down, self.across = slides
@@ -79,7 +96,9 @@ class _Convolution:
         self.lanes = unit.lanes(context.target)
         self.words = -(-w.shape[1] // unit.group)  # of input channels, in each group
         self.pitch = shape[3] + self.across.halo
-        row_bytes = self.down.phases * self.across.phases * groups * self.words * self.pitch * accumulator.itemsize
+        row_bytes = (
+            self.down.phases * self.across.phases * groups * self.words * self.pitch * accumulator.itemsize
+        )
         most_rows = max(context.target.l2_bytes // 2 // row_bytes - self.down.halo, 2 * self.down.halo, 1)
         self.band = math.ceil(shape[2] / math.ceil(shape[2] / most_rows))
         self.block = choose_registers(self.builder, unit, shape[1] // groups, self.band * self.pitch)
@@ -93,7 +112,10 @@ class _Convolution:
     def emit(self, result: Memory) -> None:
         builder, (images, _, height, _) = self.builder, result.box
         weights = self._stage_weights()
-        planes = self.down.phases, self.across.phases, self.groups * self.words, self._plane(self.band + self.down.halo)
+        plane = self._plane(
+            self.band + self.down.halo + 1
+        )  # staging a row writes zeros some way into the next
+        planes = self.down.phases, self.across.phases, self.groups * self.words, plane
         staged = _zeros(self.context, planes, self.unit.accumulator)
 
         def band(image: Int, first: Int) -> None:
@@ -102,7 +124,9 @@ class _Convolution:
             part = result.transpose((1, 2, 3), (image, 0, first))
             builder.loop(0, self.groups, lambda group: self._multiply(weights, staged, part, group, pixels))
 
-        builder.loop(0, images, lambda image: builder.loop(0, height, lambda first: band(image, first), step=self.band))
+        builder.loop(
+            0, images, lambda image: builder.loop(0, height, lambda first: band(image, first), step=self.band)
+        )
 
     def _stage_weights(self) -> Memory:
         """The weights as `[O, rows, columns, I]`, with whole words along I."""
@@ -110,7 +134,9 @@ class _Convolution:
         if isinstance(w, Memory) and w.box[1:] == w.shape[1:] and w.dtype == unit.accumulator:
             return w
         shape = (*w.shape[:3], self.words * unit.group)
-        staged = (context.allocate if w.box[1:] == shape[1:] else partial(_zeros, context))(shape, unit.operand)
+        staged = (context.allocate if w.box[1:] == shape[1:] else partial(_zeros, context))(
+            shape, unit.operand
+        )
         store(context, staged.window((), w.shape, w.box), pointwise.convert(context, w, unit.operand))
         return staged
 
@@ -128,13 +154,19 @@ class _Convolution:
 
             def row(i: Int) -> None:
                 pixels = self.x.transpose((1, 3), (image, 0, y + (i - top) * self.down.stride, x))
-                pixels = pixels.window((), (self.x.shape[1], columns), (channels, right - left), (1, self.across.stride))
-                words = planes.window((0, i * self.pitch + left), (planes.shape[0], round_up(columns, self.lanes)))
+                pixels = pixels.window(
+                    (), (self.x.shape[1], columns), (channels, right - left), (1, self.across.stride)
+                )
+                words = planes.window(
+                    (0, i * self.pitch + left), (planes.shape[0], round_up(columns, self.lanes))
+                )
                 stage_columns(context, self.unit, pixels, words)
 
             builder.loop(top, bottom, row)
             for start, stop in ((0, top), (bottom, count)):
-                blank = planes.window((0, start * self.pitch), planes.shape, (planes.shape[0], (stop - start) * self.pitch))
+                blank = planes.window(
+                    (0, start * self.pitch), planes.shape, (planes.shape[0], (stop - start) * self.pitch)
+                )
                 store(context, blank, zero.broadcast(blank.shape, blank.box))
 
         nest(builder, staged.shape[:2], phase)
@@ -143,21 +175,35 @@ class _Convolution:
         builder, unit, outputs = self.builder, self.unit, result.shape[0] // self.groups
         taps = []
         for i, j in itertools.product(range(self.down.taps), range(self.across.taps)):
-            (y, y_phase), (x, x_phase) = (divmod(tap * slide.dilation, slide.stride) for tap, slide in ((i, self.down), (j, self.across)))
+            (y, y_phase), (x, x_phase) = (
+                divmod(tap * slide.dilation, slide.stride)
+                for tap, slide in ((i, self.down), (j, self.across))
+            )
             shift = y_phase * staged.strides[0] + x_phase * staged.strides[1] + y * self.pitch + x
             taps.append((i * weights.strides[1] + j * weights.strides[2], shift * unit.group))
         a_strides = weights.strides[0], weights.strides[3] * unit.group
         panel = Panel.staged(unit, self.lanes, self.width, staged.strides[2])
         first_output, valid = group * outputs, result.box[0]
-        valid = outputs if valid == result.shape[0] else builder.maximum(builder.minimum(valid - first_output, outputs), 0)
+        valid = (
+            outputs
+            if valid == result.shape[0]
+            else builder.maximum(builder.minimum(valid - first_output, outputs), 0)
+        )
 
         def block(pixel: Int, row: Int, height: int) -> None:
-            kernel = MicroKernel(unit, height, self.block.vectors, a_strides, panel, result.strides[0], taps=tuple(taps))
+            kernel = MicroKernel(
+                unit, height, self.block.vectors, a_strides, panel, result.strides[0], taps=tuple(taps)
+            )
             a = weights.address(builder, (first_output + row,))
             b = staged.address(builder, (0, 0, group * self.words, pixel))
             kernel.call(builder, a, b, result.address(builder, (first_output + row, 0, pixel)), self.words)
 
-        builder.loop(0, pixels, lambda pixel: row_blocks(builder, 0, valid, self.block.rows, partial(block, pixel)), step=self.width)
+        builder.loop(
+            0,
+            pixels,
+            lambda pixel: row_blocks(builder, 0, valid, self.block.rows, partial(block, pixel)),
+            step=self.width,
+        )
 
 
 def _zeros(context: Context, shape: Sequence[int], dtype: np.dtype) -> Memory:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jtile.lowering.cpu import arithmetic, packed
+from jtile.lowering.cpu.cube.conv import Slide, emit_conv
 from jtile.lowering.cpu.cube.dot import emit_dot
 from jtile.lowering.cpu.emitter import Emitter, Rule
 from jtile.lowering.cpu.llvm import Builder, Value
@@ -101,6 +102,12 @@ def _unpack(
     return packed.unpack(in_memory(emitter, data), matrix, panel, group)
 
 
+def _conv(emitter: Emitter, step: Step, box: Box, x: Tile, w: Tile, *, groups: int, **window: Any) -> Tile:
+    before = _indices(emitter, [before for before, _ in window["padding"]])
+    slides = list(map(Slide, w.shape[2:], window["stride"], window["dilation"], before))
+    return emit_conv(emitter, x, w, step.shape, box, step.dtype, slides, groups)
+
+
 _BOUNDED: dict[str, Callable[..., Any]] = {
     "full": _full,
     "iota": lambda emitter, step, box, *, shape, dtype, axis: pointwise.arange(emitter, shape, axis, dtype),
@@ -118,6 +125,7 @@ _BOUNDED: dict[str, Callable[..., Any]] = {
     "gather": _gather,
     "scatter": _scatter,
     "unpack": _unpack,
+    "conv": _conv,
     "matmul": lambda emitter, step, box, a, b, *, precision: emit_dot(emitter, a, b, box, step.dtype),
 }
 
