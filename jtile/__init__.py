@@ -24,6 +24,7 @@ from jtile.primitives.ops.packing import Packed
 from jtile.primitives.ops.softmax import SoftmaxState
 from jtile.primitives.scalars.scalar import Scalar, symbol
 from jtile.primitives.tensor import Tensor
+from jtile.program import Program
 
 # isort: split
 from jtile import nsa  # written in the language above

@@ -10,18 +10,18 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
-import numpy as np
 
+from jtile.arguments import Parameter, require_argument
 from jtile.call import kernel_p
-from jtile.lowering.backends import BACKENDS
-from jtile.primitives.errors import ArgumentError, DTypeError, TraceError
-from jtile.primitives.ir import is_tracing, require_visible
+from jtile.lowering.backends import require_backend
+from jtile.primitives.errors import ArgumentError, DTypeError
+from jtile.primitives.ir import is_tracing
 from jtile.primitives.ops.packing import Packed, unpack
 from jtile.primitives.ops.windows import read
 from jtile.primitives.program import Traced, trace_program
 from jtile.primitives.scalars.scalar import Scalar
 from jtile.primitives.tensor import Tensor, as_tensor
-from jtile.primitives.types import default_int
+from jtile.program import Program
 
 
 class Kernel:
@@ -37,12 +37,8 @@ class Kernel:
     ) -> None:
         if not callable(fn):
             raise DTypeError(f"kernel takes a function, but got {fn!r}; options go by keyword")
-        if backend not in BACKENDS:
-            raise ArgumentError(
-                f"unknown backend {backend!r}; choose one of {', '.join(map(repr, BACKENDS))}"
-            )
         functools.update_wrapper(self, fn, updated=())
-        self.fn, self.backend, self.check = fn, backend, bool(check)
+        self.fn, self.backend, self.check = fn, require_backend(backend), bool(check)
         self.name: str = getattr(fn, "__name__", "kernel")
         self.signature = inspect.signature(fn)
         self.static_argnames = self._parameters("static_argnames", static_argnames)
@@ -82,6 +78,13 @@ class Kernel:
         except (TypeError, ValueError, OverflowError):
             self._validate(args, kwargs)
             raise
+
+    def trace(self, *args: Any, **kwargs: Any) -> Program:
+        """The program for arguments like these, which may be `jax.ShapeDtypeStruct`s."""
+        self._validate(args, kwargs)
+        traced, _ = self._trace(args, kwargs)
+        parameters = Parameter.of_call(self._split(args, kwargs)[0], self.static_argnames)
+        return Program(self.name, parameters, traced, jax.config.jax_enable_x64, self.backend, self.check)
 
     def __repr__(self) -> str:
         return f"<jtile kernel {self.name}>"
@@ -123,23 +126,7 @@ class Kernel:
                 raise DTypeError(f"the static argument {name!r} of {self.name} must be hashable") from None
         for name, value in dynamic.items():
             for leaf in jax.tree.leaves(value):
-                _require_argument(f"the argument {name!r} of {self.name}", leaf)
-
-
-def _require_argument(what: str, leaf: Any) -> None:
-    if isinstance(leaf, Tensor | Scalar):
-        require_visible(leaf.scope, what)
-        raise TraceError(f"{what} is the symbolic {leaf!r}; pass an int") from None
-    limits = np.iinfo(default_int())
-    if isinstance(leaf, int) and not limits.min <= leaf <= limits.max:
-        raise ArgumentError(f"{what} is {leaf}, which does not fit in {limits.dtype}") from None
-    if not isinstance(leaf, numbers.Real) and not jax.dtypes.issubdtype(
-        getattr(leaf, "dtype", object), np.number
-    ):
-        if getattr(leaf, "dtype", None) != np.bool_:
-            raise DTypeError(
-                f"{what} must hold arrays and numbers, but holds {leaf!r:.60}; or list it in `static_argnames`"
-            ) from None
+                require_argument(f"the argument {name!r} of {self.name}", leaf)
 
 
 def _as_argument(leaf: Any) -> Tensor | Scalar:

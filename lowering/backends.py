@@ -13,7 +13,7 @@ from jtile.lowering.evaluate import Evaluator
 from jtile.lowering.pallas.launches import Launcher, interpreted
 from jtile.lowering.pipeline import stages
 from jtile.lowering.tiling.model import CostModel
-from jtile.primitives.errors import UnsupportedError
+from jtile.primitives.errors import ArgumentError, UnsupportedError
 from jtile.primitives.ir import Region
 
 
@@ -29,6 +29,12 @@ _BACKENDS = {
     "xla": Backend(lambda: None, Evaluator),
 }
 BACKENDS = ("auto", *_BACKENDS)
+
+
+def require_backend(name: str) -> str:
+    if name not in BACKENDS:
+        raise ArgumentError(f"unknown backend {name!r}; choose one of {', '.join(map(repr, BACKENDS))}")
+    return name
 
 
 def choose_backend(name: str, platform: str | None) -> tuple[str, Backend]:

@@ -1,0 +1,71 @@
+"""`Program`: a traced kernel, which can be printed, called, saved and loaded."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jtile.arguments import Parameter, matching_leaves, require_argument
+from jtile.call import kernel_p
+from jtile.lowering.backends import require_backend
+from jtile.primitives.errors import DTypeError, ShapeError
+from jtile.primitives.ir import Region
+from jtile.primitives.program import Traced
+from jtile.primitives.tensor import array_type
+from jtile.primitives.types import Type
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Program:
+    """A kernel for one set of array shapes and static arguments. `kernel.trace` makes it."""
+
+    name: str
+    parameters: tuple[Parameter, ...]
+    traced: Traced
+    x64: bool  # whether JAX had 64-bit types on when it was traced
+    backend: str = "auto"
+    check: bool = False
+
+    @property
+    def jaxpr(self) -> Region:
+        return self.traced.program
+
+    def with_options(self, *, backend: str) -> Program:
+        """The same program on another back end."""
+        return dataclasses.replace(self, backend=require_backend(backend))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.x64 and not jax.config.jax_enable_x64:
+            raise DTypeError(
+                f"{self.name} was traced with 64-bit types; call it under `jax.enable_x64(True)`"
+            )
+        leaves = matching_leaves(self.name, self.parameters, args, kwargs)
+        arrays = [_as_operand(*leaf, var.aval) for leaf, var in zip(leaves, self.jaxpr.invars)]
+        options = {"backend": self.backend, "name": self.name, "check": self.check}
+        results = kernel_p.bind(*arrays, *self.traced.captured, program=self.jaxpr, **options)
+        return jax.tree.unflatten(self.traced.results, results)
+
+    def __str__(self) -> str:
+        return str(self.jaxpr)
+
+    def __repr__(self) -> str:
+        return f"<jtile program {self.name}>"
+
+
+def _as_operand(what: str, leaf: Any, wanted: Type) -> Any:
+    require_argument(what, leaf)
+    given = array_type(leaf)
+    if given.shape != wanted.shape:
+        raise ShapeError(
+            f"{what} was traced with shape {wanted.shape}, but has {given.shape}; trace it again"
+        )
+    if given.dtype != wanted.dtype and not (
+        given.weak and jnp.result_type(leaf, wanted.dtype) == wanted.dtype
+    ):
+        raise DTypeError(
+            f"{what} was traced as {wanted.dtype}, but is {given.dtype}; cast it or trace it again"
+        )
+    return jnp.asarray(leaf, wanted.dtype)
