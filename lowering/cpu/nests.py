@@ -114,7 +114,7 @@ def sweep(builder: Builder, tiles: Sequence[Tile], body: Callable[[Point], None]
     """Calls `body` on vectors along the last axis that cover the first tile's box."""
     box, last = tiles[0].box, len(tiles[0].shape) - 1
     lanes, width = full_lanes(builder, *tiles), box[-1]
-    if last and isinstance(width, int) and 0 < 2 * width <= lanes and _can_fold(tiles, lanes, width):
+    if isinstance(width, int) and _can_fold(builder, tiles):
         rows = lanes // width
 
         def folded(index: tuple[Int, ...]) -> None:
@@ -140,8 +140,11 @@ def sweep(builder: Builder, tiles: Sequence[Tile], body: Callable[[Point], None]
     nest(builder, box[:-1], row)
 
 
-def _can_fold(tiles: Sequence[Tile], lanes: int, width: int) -> bool:
+def _can_fold(builder: Builder, tiles: Sequence[Tile]) -> bool:
     """Whether short rows lie so close together that several can share a vector."""
+    lanes, width = full_lanes(builder, *tiles), tiles[0].box[-1]
+    if len(tiles[0].box) < 2 or not isinstance(width, int) or not 0 < 2 * width <= lanes:
+        return False
     point = Point((), -1, lanes, None, width)
     patterns = [point.offsets(leaf.strides) for leaf in leaves(*tiles) if isinstance(leaf, Memory)]
     is_plain = all(node.pointwise for tile in tiles for node in tile.nodes())
@@ -162,17 +165,34 @@ def store(context: Context, destination: Memory, value: Tile) -> None:
         destination, value = destination.as_bits(), value.as_bits()
     order = sorted(range(len(destination.shape)), key=lambda axis: -abs(destination.strides[axis]))
     (destination, value), _ = collapse([destination, value], order)
-    if isinstance(value, Memory) and destination.strides[-1] == 1 and (axis := _crosswise(value)) is not None:
-        _store_transposed(context.builder, destination, value, axis)
-        return
-    with context.scope():
-        value = along_last_axis(context, value)
-        builder = context.builder
-        sweep(
-            builder,
-            [destination, value],
-            lambda at: destination.put(builder, at, value.at_or_scalar(builder, at)),
-        )
+    builder = context.builder
+    if _is_narrow(builder, [destination, value]):
+        swapped = (*range(len(value.shape) - 2), len(value.shape) - 1, len(value.shape) - 2)
+        _write(builder, destination.transpose(swapped), value.transpose(swapped))
+    elif (
+        isinstance(value, Memory) and destination.strides[-1] == 1 and (axis := _crosswise(value)) is not None
+    ):
+        _store_transposed(builder, destination, value, axis)
+    else:
+        with context.scope():
+            _write(builder, destination, along_last_axis(context, value))
+
+
+def _write(builder: Builder, destination: Memory, value: Tile) -> None:
+    def put(point: Point) -> None:
+        destination.put(builder, point, value.at_or_scalar(builder, point))
+
+    sweep(builder, [destination, value], put)
+
+
+def _is_narrow(builder: Builder, tiles: Sequence[Tile]) -> bool:
+    """Whether rows too short to fill a vector, and unfit to share one, are better taken column by column."""
+    first, lanes = tiles[0], builder.target.lanes
+    if len(first.shape) < 2 or not bound(first, -1) <= MAX_SPAN <= lanes <= bound(first, -2):
+        return False
+    are_close = all(0 <= leaf.strides[-2] <= MAX_SPAN for leaf in leaves(*tiles) if isinstance(leaf, Memory))
+    gathers = any(node.gathers_along(-2) for tile in tiles for node in tile.nodes())
+    return builder.target.has_avx512 and are_close and not gathers and not _can_fold(builder, tiles)
 
 
 def copy(context: Context, value: Tile) -> Memory:

@@ -87,6 +87,10 @@ class Tile:
         """This node under `how`, given its operands under `how`."""
         return replace(self, shape=how.shape, box=how.box)
 
+    def gathers_along(self, axis: int) -> bool:
+        """Whether this node reads at indices that are data and that vary along `axis`."""
+        return False
+
     @property
     def size(self) -> int:
         return math.prod(self.shape)

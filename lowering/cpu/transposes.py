@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
-from jtile.lowering.cpu.llvm import I64, PTR, VOID, Builder, Int, Type, Value
+from jtile.lowering.cpu import access
+from jtile.lowering.cpu.llvm import I64, PTR, VOID, Builder, Int, Type, Value, known
 
 
 def transpose_block(builder: Builder, rows: Sequence[Value]) -> list[Value]:
     """The columns of a square matrix whose size is a power of two."""
     rows, size = list(rows), len(rows)
-    # Swapping the off-diagonal quarters at every scale keeps most shuffles within 128 bits, or of whole 128.
+    # Swapping the off-diagonal quarters at each scale keeps a shuffle within 128 bits, or to whole 128s.
     for half in (1 << level for level in range(size.bit_length() - 1)):
         low = [lane - half + size if lane & half else lane for lane in range(size)]
         high = [lane + size if lane & half else lane + half for lane in range(size)]
@@ -32,50 +34,37 @@ def copy_transposed(
 ) -> None:
     """`destination[i * destination_stride + j] = source[j * source_stride + i]` for `rows` by `columns`."""
     type = Type(f"i{element.bits}", builder.target.lanes * 32 // max(element.bits, 32))
-    name = builder.module.internal(
-        ("transpose", type),
-        VOID,
-        [PTR, PTR, I64, I64, I64, I64],
-        lambda inner, *args: _copy(inner, type, *args),
+    # A side known to be short makes the usual block smaller, which saves loads, stores and shuffles.
+    usual = tuple(
+        min(side, type.lanes) if isinstance(side, int) else type.lanes for side in map(known, (rows, columns))
     )
+    body = functools.partial(_copy, type, usual)
+    name = builder.module.internal(("transpose", type, usual), VOID, [PTR, PTR, I64, I64, I64, I64], body)
     sizes = map(builder.value, (destination_stride, source_stride, rows, columns))
     builder.call(name, VOID, destination, source, *sizes)
 
 
-def _copy(
-    builder: Builder,
-    type: Type,
-    destination: Value,
-    source: Value,
-    destination_stride: Value,
-    source_stride: Value,
-    rows: Value,
-    columns: Value,
-) -> None:
-    size = type.lanes
+def _copy(type: Type, usual: tuple[int, ...], builder: Builder, *args: Value) -> None:
+    destination, source, destination_stride, source_stride, rows, columns = args
+    size, (most_rows, most_columns) = type.lanes, usual
 
     def block(i: Int, j: Int) -> None:
         read = builder.offset(source, type, j * source_stride + i)
         write = builder.offset(destination, type, i * destination_stride + j)
-        height, width = builder.minimum(rows - i, size), builder.minimum(columns - j, size)
 
-        def move(partial: bool) -> None:
+        def move(height: Int, width: Int) -> None:
             # In a partial block the missing lines repeat the last one, which is stored last.
-            read_mask, write_mask = (
-                builder.first_lanes(n, size) if partial else None for n in (height, width)
-            )
-            lines = []
-            for line in range(size):
-                place = builder.minimum(line, width - 1) if partial else line
-                lines.append(builder.load(type, builder.offset(read, type, place * source_stride), read_mask))
-            for line, vector in reversed(list(enumerate(transpose_block(builder, lines)))):
-                place = builder.minimum(line, height - 1) if partial else line
-                builder.store(vector, builder.offset(write, type, place * destination_stride), write_mask)
+            lines = [builder.poison(type)] * size
+            for line in range(most_columns):
+                pointer = builder.offset(read, type, builder.minimum(line, width - 1) * source_stride)
+                lines[line] = access.load(builder, type.of(1), pointer, range(size), height)
+            lines = transpose_block(builder, [builder.splat(line, size) for line in lines])
+            for line in reversed(range(most_rows)):
+                pointer = builder.offset(write, type, builder.minimum(line, height - 1) * destination_stride)
+                access.store(builder, lines[line], pointer, range(size), width)
 
-        builder.branch(
-            builder.compare("<", builder.minimum(height, width), size),
-            lambda: move(True),
-            lambda: move(False),
-        )
+        sides = builder.minimum(rows - i, most_rows), builder.minimum(columns - j, most_columns)
+        is_usual = builder.compare("==", sides[0] + sides[1], most_rows + most_columns)
+        builder.branch(is_usual, lambda: move(most_rows, most_columns), lambda: move(*sides))
 
     builder.loop(0, rows, lambda i: builder.loop(0, columns, lambda j: block(i, j), step=size), step=size)

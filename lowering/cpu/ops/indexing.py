@@ -11,7 +11,7 @@ from jtile.lowering.cpu.context import Context
 from jtile.lowering.cpu.llvm import I64, Builder, Int, Value
 from jtile.lowering.cpu.nests import nest, sweep
 from jtile.lowering.cpu.ops.pointwise import stretch
-from jtile.lowering.cpu.tiles import Box, Memory, Point, Reindexing, Shape, Tile, scalar
+from jtile.lowering.cpu.tiles import Box, Memory, Point, Reindexing, Shape, Tile, leaves, scalar
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +31,9 @@ class Lookup(Tile):
     @property
     def cost(self) -> int:  # type: ignore[override]
         return 8 + sum(index.cost for index in self.indices)
+
+    def gathers_along(self, axis: int) -> bool:
+        return any(leaf.strides[axis] for leaf in leaves(*self.indices))
 
     def reindexed(self, how: Reindexing, operands: Sequence[Tile]) -> Self:
         memory, *indices = operands

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from jtile.lowering.cpu import conversions
-from jtile.lowering.cpu.access import MAX_SPAN
 from jtile.lowering.cpu.context import Context
 from jtile.lowering.cpu.llvm import I1, Builder, Int, Value
 from jtile.lowering.cpu.nests import (
@@ -28,6 +27,7 @@ from jtile.lowering.cpu.tiles import Box, Deferred, Memory, Point, Splat, Tile, 
 
 State = Sequence[Value]
 ACCUMULATORS = 4  # independent vectors, enough to hide the latency of an addition
+SHORT = 16  # a line this short is reduced beside its neighbours, which saves combining across lanes
 ROWS_AT_ONCE = 8  # rows that a column's running result absorbs between visits to memory
 
 
@@ -115,7 +115,7 @@ def _reduce(context: Context, inputs: Sequence[Tile], monoid: Monoid, axes: Sequ
             x.box[axis] if axis in axes else extent for axis, extent in enumerate(destination.box)
         )
         tiles = [*(tile.within(whole) for tile in inputs), _spread(destination, x, axes)]
-        is_short = kept and distance[kept[-1]] <= MAX_SPAN and bound(x, kept[-1]) >= context.target.lanes
+        is_short = kept and distance[kept[-1]] <= SHORT and bound(x, kept[-1]) >= context.target.lanes
         if kept and (order[-1] in kept or is_short):
             (*sources, target), (rank, _) = collapse(tiles, reduced, kept)
             _by_columns(context, sources, target, monoid, rank)
@@ -184,7 +184,7 @@ def _fold_row(builder: Builder, sources: Sequence[Tile], monoid: Monoid, outer: 
     return state[-1]
 
 
-def running_state(context: Context, sources: Sequence[Tile], monoid: Monoid, rank: int) -> list[Memory]:
+def _running_state(context: Context, sources: Sequence[Tile], monoid: Monoid, rank: int) -> list[Memory]:
     """Scratch that holds the identity for each position of the axes from `rank` on."""
     x, memories = sources[0], []
     for tile, value in zip(sources, monoid.identity):
@@ -203,7 +203,7 @@ def down_columns(
 ) -> Memory:
     """Combines along the first `rank` axes, showing `visit` each partial result. Gives the last part."""
     builder, x = context.builder, sources[0]
-    memories = running_state(context, sources, monoid, rank)
+    memories = _running_state(context, sources, monoid, rank)
     lanes = lanes_along(builder, -1, *sources, *memories)
     rows = x.box[rank - 1]
     # A few rows at a time keeps the reads sequential. One vector per row needs no such care.
@@ -239,9 +239,20 @@ def down_columns(
 
 def _by_columns(context: Context, sources: Sequence[Tile], target: Memory, monoid: Monoid, rank: int) -> None:
     """The first `rank` axes are reduced."""
-    builder = context.builder
-    result = down_columns(context, [along_last_axis(context, tile) for tile in sources], monoid, rank)
-    target = target.transpose(range(rank, len(target.shape)))
-    sweep(
-        builder, [result, target], lambda point: target.put_rounded(builder, point, result.at(builder, point))
-    )
+    builder, sources = context.builder, [along_last_axis(context, tile) for tile in sources]
+    box, target = sources[0].box, target.transpose(range(rank, len(target.shape)))
+    if rank > 1 or bound(sources[0], 0) > SHORT:
+        result = down_columns(context, sources, monoid, rank)
+        sweep(builder, [result, target], lambda at: target.put_rounded(builder, at, result.at(builder, at)))
+        return
+    lanes = lanes_along(builder, -1, *sources)
+
+    def column(index: tuple[Int, ...], i: Int, used: Int | None) -> None:
+        def absorb(row: Int, *state: Value) -> State:
+            point = Point((row, *index, i), -1, lanes, used)
+            return monoid.combine(builder, state, [tile.at(builder, point) for tile in sources])
+
+        state = builder.loop(0, box[0], absorb, [builder.splat(value, lanes) for value in monoid.identity])
+        target.put_rounded(builder, Point((*index, i), -1, lanes, used), state[-1])
+
+    nest(builder, box[1:-1], lambda index: chunks(builder, box[-1], lanes, functools.partial(column, index)))
