@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 
 from jtile.lowering.cpu.target import get_target
 from jtile.lowering.tiling.model import CostModel
-from jtile.lowering.tiling.problem import TileProblem, cut, work_shape
+from jtile.lowering.tiling.problem import Cuts, TileProblem, cut, work_shape
 from jtile.lowering.tiling.split import splittable_axes, tile_op
-from jtile.primitives.ir import Eqn
+from jtile.primitives.ir import Eqn, Var
 from jtile.primitives.types import Shape
 
 _CYCLE = 0.33
@@ -75,11 +75,17 @@ class CpuModel(CostModel):
                 (eqn.primitive, eqn.params.get("fn"), eqn.invars[0].aval, problem.cuts[eqn]), []
             ).append(eqn)
         steps = [(eqns[0], problem.operand_cuts(eqns[0]), len(eqns)) for eqns in alike.values()]
-        stores = [
-            (work_shape(eqn), problem.cuts[eqn], eqn.outvars[0].aval.dtype.itemsize) for eqn in problem.roots
-        ]
+        loads: dict[Var, list[Cuts]] = {}
+        # A gather of whole rows reads as much as it gives, however large its table.
+        gathers = [eqn for eqn in problem.eqns if _gathers_rows(eqn)]
+        for var, cuts in problem.inputs:
+            if all(var is not eqn.invars[0] for eqn in gathers):
+                loads.setdefault(var, []).append(cuts)
         moved = Counter(
-            [*((var.aval.shape, cuts, var.aval.dtype.itemsize) for var, cuts in problem.inputs), *stores]
+            _transfer(var, var.aval.shape, ways, problem.memory_order(var)) for var, ways in loads.items()
+        )
+        moved.update(
+            _transfer(eqn.outvars[0], work_shape(eqn), [problem.cuts[eqn]]) for eqn in problem.roots + gathers
         )
         uses = Counter(var for eqn in problem.eqns for var in set(eqn.invars))
         cube = {var for eqn in problem.eqns if tile_op(eqn)[0].unit == "cube" for var in eqn.outvars}
@@ -100,8 +106,9 @@ class CpuModel(CostModel):
                     eqn, [(), *shapes] if eqn.primitive.name == "assemble" else shapes, _stored(eqn, result)
                 )
             traffic = sum(
-                count * _transfer_time(shape, cut(shape, cuts, tiles), size)
-                for (shape, cuts, size), count in moved.items()
+                count * _transfer_time(shape, tile, size)
+                for (shape, ways, size), count in moved.items()
+                for tile in {cut(shape, cuts, tiles) for cuts in ways}
             )
             footprint = sum(4 * min(count, 4) * math.prod(cut(*tile, tiles)) for tile, count in kept.items())
             return _TASK + max(compute, traffic) + 0.3 * min(compute, traffic) + self._spill_time(footprint)
@@ -145,8 +152,21 @@ class CpuModel(CostModel):
         return 4 * self.workers * nbytes * _DRAM_BYTE
 
 
+def _gathers_rows(eqn: Eqn) -> bool:
+    return eqn.primitive.name == "gather" and eqn.invars[1].aval.shape[-1] < eqn.outvars[0].aval.shape[-1]
+
+
 def _stored(eqn: Eqn, work: Shape) -> Shape:
     return work[1:] if eqn.primitive.name == "partial" else work
+
+
+def _transfer(
+    var: Var, shape: Shape, ways: Sequence[Cuts], order: Sequence[int] = ()
+) -> tuple[Shape, tuple[Cuts, ...], int]:
+    """An array's shape and the ways in which it is cut, with its axes as in memory, and its itemsize."""
+    order = order or range(len(shape))
+    in_order = tuple(tuple(cuts[axis] for axis in order) for cuts in ways)
+    return tuple(shape[axis] for axis in order), in_order, var.aval.dtype.itemsize
 
 
 def _transfer_time(shape: Shape, tile: Shape, itemsize: int) -> float:

@@ -53,14 +53,17 @@ def _copy(type: Type, usual: tuple[int, ...], builder: Builder, *args: Value) ->
         write = builder.offset(destination, type, i * destination_stride + j)
 
         def move(height: Int, width: Int) -> None:
+            # Hardware cannot follow so many streams, hence the prefetches of the cache lines that come next.
             # In a partial block the missing lines repeat the last one, which is stored last.
             lines = [builder.poison(type)] * size
             for line in range(most_columns):
                 pointer = builder.offset(read, type, builder.minimum(line, width - 1) * source_stride)
+                builder.prefetch(builder.offset(pointer, type, 64 * 8 // type.bits), locality=2)
                 lines[line] = access.load(builder, type.of(1), pointer, range(size), height)
             lines = transpose_block(builder, [builder.splat(line, size) for line in lines])
             for line in reversed(range(most_rows)):
                 pointer = builder.offset(write, type, builder.minimum(line, height - 1) * destination_stride)
+                builder.prefetch(builder.offset(pointer, type, 128 * 8 // type.bits))
                 access.store(builder, lines[line], pointer, range(size), width)
 
         sides = builder.minimum(rows - i, most_rows), builder.minimum(columns - j, most_columns)

@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from jtile.primitives.ir import Eqn, Region, Var, type_symbols
+from jtile.primitives.ops.shapes import broadcast_p, stride_p, transpose_p
+from jtile.primitives.ops.windows import view_p
 
 
 class Dataflow:
@@ -46,6 +48,20 @@ class Dataflow:
                 found.add(eqn)
                 pending += self.users[eqn.outvars[0]] if eqn in self.free else []
         return found - self.free
+
+    def memory_order(self, var: Var) -> list[int]:
+        """The axes of `var`, outermost in memory first. A free transpose leaves the data where it is."""
+        eqn = self.makers.get(var)
+        if (
+            eqn is None
+            or eqn not in self.free
+            or eqn.primitive not in (transpose_p, view_p, stride_p, broadcast_p)
+        ):
+            return list(range(var.aval.ndim))
+        before, axes = self.memory_order(eqn.invars[0]), eqn.params.get("axes", range(var.aval.ndim))
+        return sorted(
+            range(len(axes)), key=lambda axis: -1 if axes[axis] is None else before.index(axes[axis])
+        )
 
     def outputs(self, eqns: list[Eqn]) -> list[Var]:
         """The results of `eqns` that something else needs."""

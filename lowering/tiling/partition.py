@@ -18,6 +18,7 @@ from jtile.primitives.ops.windows import assemble_p, view_p
 from jtile.primitives.types import TensorType
 
 _MAX_FUSED_OPS = 128  # keeps the search linear in the size of the program
+_FUSION_BONUS = 1.02  # a near tie fuses, since a cut here would also part the ops that follow
 
 
 def moves_data(eqn: Eqn) -> bool:
@@ -48,7 +49,9 @@ class Partition:
         """How the ops of `group` are best tiled together, if they can be."""
         if group not in self._tilings:
             problem = (
-                TileProblem(group.ops, self.flow.outputs(group.ops)) if self._tiles_together(group) else None
+                TileProblem(group.ops, self.flow.outputs(group.ops), self.flow.memory_order)
+                if self._tiles_together(group)
+                else None
             )
             self._tilings[group] = (problem, self.model.tiling(problem)) if problem else None
         return self._tilings[group]
@@ -124,7 +127,7 @@ class Partition:
     def _gains(self, group: Group, own: Group) -> bool:
         merged = self.graph.joined([group, own])
         apart = self.duration(group) + self.duration(own) + self.model.launch_time
-        return self.tiling(merged) is not None and self.duration(merged) <= apart
+        return self.tiling(merged) is not None and self.duration(merged) <= apart * _FUSION_BONUS
 
     def _shared_tensors(self) -> list[tuple[int, list[Eqn]]]:
         tensors = []

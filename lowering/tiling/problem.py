@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from jtile.lowering.tiling.split import partial_p, tile_op
 from jtile.primitives.ir import Eqn, Var
@@ -59,8 +59,10 @@ class TileProblem:
     and `inputs` lists each tile that is loaded from outside.
     """
 
-    def __init__(self, eqns: Sequence[Eqn], outputs: Collection[Var]) -> None:
-        self.eqns, self.outputs = eqns, outputs
+    def __init__(
+        self, eqns: Sequence[Eqn], outputs: Collection[Var], memory_order: Callable[[Var], Sequence[int]]
+    ) -> None:
+        self.eqns, self.outputs, self.memory_order = eqns, outputs, memory_order
         self.producers = {var: eqn for eqn in eqns for var in eqn.outvars}
         self.operands = {eqn: tiled_operands(eqn) for eqn in eqns}
         self.roots = [eqn for eqn in eqns if any(var in outputs for var in eqn.outvars)]
