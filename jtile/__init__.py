@@ -2,6 +2,7 @@
 
 # ruff: noqa: F401, F403
 
+from jtile.gradient import with_gradient
 from jtile.kernel import Kernel, kernel
 from jtile.lowering.cpu.call import pallas_call
 from jtile.ops import *
@@ -27,4 +28,4 @@ from jtile.primitives.tensor import Tensor
 from jtile.program import Program
 
 # isort: split
-from jtile import nsa  # written in the language above
+from jtile import nn, nsa  # written in the language above

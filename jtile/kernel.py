@@ -13,6 +13,7 @@ import jax
 
 from jtile.arguments import Parameter, require_argument
 from jtile.call import kernel_p
+from jtile.gradient import WithGradient
 from jtile.lowering.backends import require_backend
 from jtile.primitives.errors import ArgumentError, DTypeError
 from jtile.primitives.ir import is_tracing
@@ -45,15 +46,27 @@ class Kernel:
         self.donate_argnames = self._parameters("donate_argnames", donate_argnames)
 
         def staged(*args: Any, **kwargs: Any) -> Any:
-            traced, arrays = self._trace(args, kwargs)
-            options = {"backend": self.backend, "name": self.name, "check": self.check}
-            results = kernel_p.bind(*arrays, *traced.captured, program=traced.program, **options)
-            return jax.tree.unflatten(traced.results, results)
+            if not isinstance(fn, WithGradient):
+                return self._stage(*args, **kwargs)
+            bound, dynamic = self._split(args, kwargs)
+            bound.apply_defaults()
+            fixed = {name: x for name, x in bound.arguments.items() if name not in dynamic}
+            return fn.stage(self._stage, self._stage_helper, dynamic, fixed)
 
         staged.__name__, staged.__signature__ = self.name, self.signature  # type: ignore[attr-defined]
         self._jitted = jax.jit(
             staged, static_argnames=self.static_argnames, donate_argnames=self.donate_argnames
         )
+
+    def _stage(self, /, *args: Any, **kwargs: Any) -> Any:
+        traced, arrays = self._trace(args, kwargs)
+        options = {"backend": self.backend, "name": self.name, "check": self.check}
+        results = kernel_p.bind(*arrays, *traced.captured, program=traced.program, **options)
+        return jax.tree.unflatten(traced.results, results)
+
+    def _stage_helper(self, fn: Callable[..., Any], *args: Any) -> Any:
+        """Calls `fn` as a kernel with this one's options."""
+        return kernel(fn, backend=self.backend, check=self.check)(*args)
 
     def _parameters(self, option: str, names: str | Iterable[str]) -> tuple[str, ...]:
         names = (names,) if isinstance(names, str) else tuple(names)

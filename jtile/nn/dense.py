@@ -1,0 +1,67 @@
+"""Dense attention, over plain arrays and over a paged cache."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jtile as jt
+from jtile.nn import core
+from jtile.nn.checks import per_sequence, require_count
+from jtile.nn.paged import Contiguous, Paged
+from jtile.nn.queries import Queries
+
+
+def _problem(
+    q: Any, k: Any, v: Any, causal: bool, lengths: Any, window: int | None, scale: float | None
+) -> tuple[Queries, core.Branch]:
+    source = Contiguous(k, v)
+    q_lengths, k_lengths = lengths if isinstance(lengths, tuple) and len(lengths) == 2 else (lengths, lengths)
+    queries = Queries.of(q, {"the": source}, q_lengths, scale)
+    if window is not None:
+        require_count("window", window)
+    elif not causal:
+        ends = per_sequence("lengths", source.capacity if k_lengths is None else k_lengths, q.shape[0])
+        return queries, core.Branch(source, lambda sequence, _: (0, jt.read(ends, sequence)))
+    if q.shape[1] != source.capacity or isinstance(lengths, tuple):
+        raise jt.ShapeError(
+            f"causal attention takes one set of lengths and as many keys as queries, but q is {q.shape} and "
+            f"k is {k.shape}; for the last tokens of a sequence use `paged_attention`"
+        )
+    return queries, core.causal(source, window)
+
+
+def _gradients(forward: core.Attended, d_out: jt.Tensor, **arguments: Any) -> dict[str, Any]:
+    gradients = core.backpropagate(*_problem(**arguments), forward, d_out)
+    return {"q": gradients.q, "k": gradients.k, "v": gradients.v}
+
+
+@jt.kernel(static_argnames=("causal", "window", "scale"))
+@jt.with_gradient(_gradients)
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    causal: bool = False,
+    lengths: Any = None,
+    window: int | None = None,
+    scale: float | None = None,
+) -> Any:
+    """Softmax attention of `q [B, T, H, D]` over `k [B, S, G, D]` and `v [B, S, G, Dv]`, as `[B, T, H, Dv]`.
+
+    `lengths [B]` cuts both queries and keys, and a pair of them cuts each; the result is 0 past it.
+    With a `window`, a query sees the last so many tokens, its own included. `scale` defaults to `D ** -0.5`.
+    """
+    forward = core.attend(*_problem(q, k, v, causal, lengths, window, scale))
+    return forward.out, forward
+
+
+@jt.kernel(static_argnames=("window", "scale"))
+def paged_attention(
+    q: Any, cache: Paged, lengths: Any, *, window: int | None = None, scale: float | None = None
+) -> Any:
+    """Causal attention of `q [B, s, H, D]`, the last `s` of each sequence's `lengths` tokens, over `cache`."""
+    if window is not None:
+        require_count("window", window)
+    queries = Queries.of(q, {"the cache's": cache}, lengths, scale, decoding=True)
+    return core.attend(queries, core.causal(cache, window)).out.astype(q.dtype)
