@@ -39,7 +39,7 @@ def duration(seconds: float) -> str:
 
 def describe_machine() -> dict[str, Any]:
     packages = ["jax", "llvmlite", *(["torch"] if pytorch.INSTALLED else [])]
-    rates = {"memory GB/s": machine.bandwidth(), "float32 GFLOP/s": machine.flop_rate()}
+    rates = {"memory GB/s": machine.bandwidth(), "float32 GFLOP/s": machine.flop_rate(False)}
     if machine.TARGET.has_bf16_dot:
         rates["bfloat16 GFLOP/s"] = machine.flop_rate(True)
     return {
