@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
+import jax
 from jax.extend import core
 
 
@@ -14,6 +16,14 @@ def debug_info(name: str) -> Any:
 def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, list[Any]]:
     """A jaxpr and its constants. Before JAX 0.11 a closed jaxpr is a wrapper of its own."""
     return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+
+
+def called_jaxpr(eqn: core.JaxprEqn) -> Any:
+    """The body of a call. Since JAX 0.12 functions such as `ldexp` are primitives that expand on demand."""
+    if eqn.primitive.name == "call_hi_primitive":
+        expand = functools.partial(eqn.primitive.to_lojax, **eqn.params)
+        return jax.make_jaxpr(expand)(*(atom.aval for atom in eqn.invars))
+    return eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
 
 
 def written_refs(eqn: core.JaxprEqn) -> list[core.Var]:

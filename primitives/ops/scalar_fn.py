@@ -17,8 +17,14 @@ from jtile.primitives.errors import DTypeError, Error, UnsupportedError
 
 Signature = tuple[tuple[np.dtype, bool], ...]  # each operand's dtype, and whether it is weak
 
-_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2", "eval_jaxpr"}
-_IDENTITIES = {"stop_gradient", "copy", "copy_p", "broadcast_in_dim", "reshape", "squeeze", "pvary", "name"}
+_CALLS = {
+    *("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2", "eval_jaxpr"),
+    "call_hi_primitive",
+}
+_IDENTITIES = {
+    *("stop_gradient", "copy", "copy_p", "broadcast_in_dim", "reshape", "squeeze", "pvary", "name"),
+    "optimization_barrier",
+}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -85,8 +91,8 @@ def _inline(eqn: Any, args: list[Any]) -> Any:
     if _is_plain(eqn):
         return _bind(eqn, args)
     if eqn.primitive.name in _IDENTITIES:
-        return args[:1] if eqn.primitive.multiple_results else args[0]
-    inner, consts = compat.open_jaxpr(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"])
+        return args if eqn.primitive.multiple_results else args[0]
+    inner, consts = compat.open_jaxpr(compat.called_jaxpr(eqn))
     return _interpret(inner, [*consts, *args], _inline)
 
 
