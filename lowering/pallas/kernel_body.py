@@ -111,7 +111,7 @@ class KernelBody(Evaluator):
         (dst, src), offsets = eqn.invars, eqn.params["offsets"]
         buffer, box = self.values[dst], written_box(dst.aval, src.aval, offsets)
         box = tuple(map(self.facts.reduce, box)) if self.facts.known else box
-        if 0 not in box:
+        if dst.aval.size and 0 not in box:
             write = tile_ops.accumulate if eqn.params["add"] else tile_ops.store
             write(buffer.ref, self.get(src), self.ints(offsets), self.ints(box))
         self.bind(eqn.outvars, [buffer])
