@@ -15,9 +15,10 @@ from typing import Any
 
 import jax
 
-from benchmarks import machine, pytorch, rows
+from benchmarks import pytorch, rows
 from benchmarks.goals import Mean, Result, Verdict
 from benchmarks.harness import Row, measure
+from jtile.lowering.cpu import limits
 
 LINE = "{:<44} {:>9} {:>7} {:>9} {:>7} {:>9} {:>8}  {}"
 HEADINGS = ("row", "jtile", "speedup", "floor", "error", "1st call", "temp", "peers")
@@ -39,13 +40,13 @@ def duration(seconds: float) -> str:
 
 def describe_machine() -> dict[str, Any]:
     packages = ["jax", "llvmlite", *(["torch"] if pytorch.INSTALLED else [])]
-    rates = {"memory GB/s": machine.bandwidth(), "float32 GFLOP/s": machine.flop_rate(False)}
-    if machine.TARGET.has_bf16_dot:
-        rates["bfloat16 GFLOP/s"] = machine.flop_rate(True)
+    rates = {"memory GB/s": limits.bandwidth(), "float32 GFLOP/s": limits.flop_rate(False)}
+    if limits.TARGET.has_bf16_dot:
+        rates["bfloat16 GFLOP/s"] = limits.flop_rate(True)
     return {
         "device": jax.devices()[0].device_kind,
-        "cpu": machine.TARGET.cpu,
-        "cores": machine.TARGET.workers,
+        "cpu": limits.TARGET.cpu,
+        "cores": limits.TARGET.workers,
         **{name: round(rate / 1e9, 1) for name, rate in rates.items()},
         **{name: importlib.metadata.version(name) for name in packages},
     }

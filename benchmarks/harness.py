@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import machine
 from benchmarks.goals import Goal, Result
+from jtile.lowering.cpu import limits
 
 TURNS = 7
 TURN_SECONDS = 0.01  # a turn repeats a short call for this long
@@ -86,7 +86,7 @@ def measure(row: Row) -> Result:
         name=row.name,
         seconds=seconds,
         peers=peers,
-        floor=machine.floor(workload.bytes, workload.flops, workload.dtype),
+        floor=limits.floor(workload.bytes, workload.flops, workload.dtype),
         error=error,
         tolerance=workload.tolerance,
         first_call=first_call,

@@ -26,6 +26,9 @@ from jtile.primitives.ops.softmax import SoftmaxState
 from jtile.primitives.scalars.scalar import Scalar, symbol
 from jtile.primitives.tensor import Tensor
 from jtile.program import Program
+from jtile.reports.explanation import Explanation
+from jtile.reports.profile import Profile, profile
+from jtile.tuning.search import tune
 
 # isort: split
 from jtile import nn, nsa  # written in the language above

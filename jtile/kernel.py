@@ -16,13 +16,14 @@ from jtile.call import kernel_p
 from jtile.gradient import WithGradient
 from jtile.lowering.backends import require_backend
 from jtile.primitives.errors import ArgumentError, DTypeError
-from jtile.primitives.ir import is_tracing
+from jtile.primitives.ir import Region, is_tracing
 from jtile.primitives.ops.packing import Packed, unpack
 from jtile.primitives.ops.windows import read
 from jtile.primitives.program import Traced, trace_program
 from jtile.primitives.scalars.scalar import Scalar
 from jtile.primitives.tensor import Tensor, as_tensor
 from jtile.program import Program
+from jtile.reports.explanation import Explanation
 
 
 class Kernel:
@@ -35,11 +36,13 @@ class Kernel:
         static_argnames: str | Iterable[str],
         donate_argnames: str | Iterable[str],
         check: bool,
+        revise: Callable[[Region], Region] = lambda program: program,
     ) -> None:
         if not callable(fn):
             raise DTypeError(f"kernel takes a function, but got {fn!r}; options go by keyword")
         functools.update_wrapper(self, fn, updated=())
         self.fn, self.backend, self.check = fn, require_backend(backend), bool(check)
+        self.revise = revise  # how `jt.tune` adds its hints
         self.name: str = getattr(fn, "__name__", "kernel")
         self.signature = inspect.signature(fn)
         self.static_argnames = self._parameters("static_argnames", static_argnames)
@@ -78,10 +81,10 @@ class Kernel:
 
     def with_options(self, **options: Any) -> Kernel:
         """The same function as a kernel with other options, such as `backend="xla"`."""
-        current = {
-            name: getattr(self, name) for name in ("backend", "static_argnames", "donate_argnames", "check")
-        }
-        return kernel(self.fn, **{**current, **options})
+        names = ("backend", "static_argnames", "donate_argnames", "check", "revise")
+        if unknown := options.keys() - names:
+            raise ArgumentError(f"a kernel has no option {min(unknown)!r}; it has {', '.join(names[:-1])}")
+        return Kernel(self.fn, **{name: options.get(name, getattr(self, name)) for name in names})
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_tracing():
@@ -98,6 +101,10 @@ class Kernel:
         traced, _ = self._trace(args, kwargs)
         parameters = Parameter.of_call(self._split(args, kwargs)[0], self.static_argnames)
         return Program(self.name, parameters, traced, jax.config.jax_enable_x64, self.backend, self.check)
+
+    def explain(self, *args: Any, **kwargs: Any) -> Explanation:
+        """The compiler's plan for arguments like these: loops, paths, segments and kernels."""
+        return self.trace(*args, **kwargs).explain()
 
     def __repr__(self) -> str:
         return f"<jtile kernel {self.name}>"
@@ -127,7 +134,8 @@ class Kernel:
         def flat(*values: Any) -> Any:
             return self._apply(bound, dict(zip(dynamic, jax.tree.unflatten(tree, values))))
 
-        return trace_program(flat, arrays, [name.rstrip("_") or name for name in names]), arrays
+        traced = trace_program(flat, arrays, [name.rstrip("_") or name for name in names])
+        return traced._replace(program=self.revise(traced.program)), arrays
 
     def _validate(self, args: tuple, kwargs: dict[str, Any]) -> None:
         """Names the argument that JAX refused, if that is what went wrong."""
@@ -165,9 +173,8 @@ def kernel(
     def decorate(fn: Callable[..., Any]) -> Kernel:
         if isinstance(fn, Kernel):  # its function, keeping the arguments that must be static
             names = (static_argnames,) if isinstance(static_argnames, str) else static_argnames
-            return Kernel(
-                fn.fn, backend, dict.fromkeys((*fn.static_argnames, *names)), donate_argnames, check
-            )
+            static = dict.fromkeys((*fn.static_argnames, *names))
+            return Kernel(fn.fn, backend, static, donate_argnames, check, fn.revise)
         return Kernel(fn, backend, static_argnames, donate_argnames, check)
 
     return decorate if fn is None else decorate(fn)

@@ -16,6 +16,7 @@ from jtile.primitives.ir import Region
 from jtile.primitives.program import Traced
 from jtile.primitives.tensor import array_type
 from jtile.primitives.types import Type
+from jtile.reports.explanation import Explanation
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -42,11 +43,23 @@ class Program:
             raise DTypeError(
                 f"{self.name} was traced with 64-bit types; call it under `jax.enable_x64(True)`"
             )
+        return self.run_flat(*self.operands(*args, **kwargs))
+
+    def operands(self, *args: Any, **kwargs: Any) -> list[Any]:
+        """The arrays that the jaxpr takes for these arguments."""
         leaves = matching_leaves(self.name, self.parameters, args, kwargs)
         arrays = [_as_operand(*leaf, var.aval) for leaf, var in zip(leaves, self.jaxpr.invars)]
+        return [*arrays, *self.traced.captured]
+
+    def run_flat(self, *operands: Any) -> Any:
         options = {"backend": self.backend, "name": self.name, "check": self.check}
-        results = kernel_p.bind(*arrays, *self.traced.captured, program=self.jaxpr, **options)
+        results = kernel_p.bind(*operands, program=self.jaxpr, **options)
         return jax.tree.unflatten(self.traced.results, results)
+
+    def explain(self, platform: str | None = None) -> Explanation:
+        """The compiler's plan, on `platform` ("cpu" or "cuda") or else where the back end would run."""
+        with jax.enable_x64(self.x64):
+            return Explanation(self.jaxpr, self.traced.names, self.name, self.backend, platform)
 
     def __str__(self) -> str:
         return str(self.jaxpr)

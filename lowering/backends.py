@@ -37,6 +37,12 @@ def require_backend(name: str) -> str:
     return name
 
 
+def home_platform(name: str) -> str:
+    """The platform that a back end is made for, or else JAX's default one."""
+    default = {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())
+    return (name != "auto" and _BACKENDS[name].platform) or default
+
+
 def choose_backend(name: str, platform: str | None) -> tuple[str, Backend]:
     if name == "auto":
         name = next(

@@ -68,6 +68,13 @@ def tiles(
 ) -> contextlib.AbstractContextManager[None]:
     """Sets tile sizes for the ops inside: `vec` for the trailing axes, `cube` for a matmul's m, k and n."""
     counts = {"split_k": split_k, "buffers": buffers, "reuse": reuse, "stage_bytes": stage_bytes}
+    return using_hints(dataclasses.replace(current_hints(), **checked_hints(vec, cube, auto_merge, **counts)))
+
+
+def checked_hints(vec: Any = None, cube: Any = None, auto_merge: Any = None, **counts: Any) -> dict[str, Any]:
+    """The options of `tiles` that are given, as `Hints` holds them."""
+    if unknown := counts.keys() - {"split_k", "buffers", "reuse", "stage_bytes"}:
+        raise ArgumentError(f"tiles has no option {min(unknown)!r}")
     given: dict[str, Any] = {name: _positive(name, n) for name, n in counts.items() if n is not None}
     if vec is not None:
         given["vec"] = tuple(_positive("vec", size) for size in (vec if isinstance(vec, Sequence) else [vec]))
@@ -77,4 +84,4 @@ def tiles(
         given["cube"] = tuple(map(_two_levels, cube))
     if auto_merge is not None:
         given["auto_merge"] = bool(auto_merge)
-    return using_hints(dataclasses.replace(current_hints(), **given))
+    return given

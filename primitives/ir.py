@@ -98,6 +98,11 @@ class Eqn(core.JaxprEqn):
         self.line: Line | None = user_line()
         self.hints: Hints = current_hints()
 
+    @property
+    def label(self) -> str:
+        """The op as a user would call it."""
+        return str(self.params.get("fn") or self.params.get("kind") or self.params.get("op", self.primitive))
+
     def replaced(self, invars: Sequence[Var], outvars: Sequence[Var], **params: Any) -> Eqn:
         """This equation with other parts, taken as they are: nothing is inferred or emitted."""
         eqn = Eqn(self.primitive, invars, outvars, {**self.params, **params})

@@ -21,6 +21,7 @@ class Traced(NamedTuple):
     program: Region
     captured: list[Any]
     results: Any  # the pytree structure
+    names: Sequence[str] = ()  # of the parameters, for reports
 
 
 def argument_type(array: Any, name: str) -> Type:
@@ -36,4 +37,4 @@ def trace_program(fn: Callable[..., Any], arrays: Sequence[Any], names: Sequence
         leaves, tree = jax.tree.flatten(fn(*map(from_var, params)))
         results = [to_var(leaf if is_scalar(leaf) else fill(leaf)) for leaf in leaves]
     program = Region([*params, *(var for _, var in scope.captured.values())], results, scope.eqns)
-    return Traced(program, [array for array, _ in scope.captured.values()], tree)
+    return Traced(program, [array for array, _ in scope.captured.values()], tree, names)

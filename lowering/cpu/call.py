@@ -42,6 +42,7 @@ def native_kernel(
     input_output_aliases: Mapping[int, int] | None = None,
     name: str = "kernel",
     parallel: bool = True,
+    execute: Callable[..., list[Any]] = native_call,
 ) -> Callable[..., Any]:
     """A kernel on whole arrays whose grid steps are independent. Without `parallel` one thread runs them."""
     traced = pl.pallas_call(
@@ -55,7 +56,7 @@ def native_kernel(
 
     def call(eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
         axes = range(len(grid)) if parallel else ()
-        return _call(eqn, operands, dict(eqn.params["input_output_aliases"]), axes)
+        return _call(eqn, operands, dict(eqn.params["input_output_aliases"]), axes, execute)
 
     return functools.partial(_compiled, traced, call)
 
@@ -114,6 +115,7 @@ def _call(
     operands: Sequence[Any],
     aliases: Mapping[int, int],
     axes: Sequence[int],
+    execute: Callable[..., list[Any]] = native_call,
     **blocks: Any,
 ) -> list[Any]:
     """`aliases` maps inputs to results, and may name results beyond the kernel's own."""
@@ -124,7 +126,7 @@ def _call(
     same = {source: len(inputs) + result for source, result in aliases.items()}
     kernel = Kernel(eqn.params["jaxpr"], mapping, [*inputs, *outputs, *spare], same, axes, **blocks)
     text, scratch_bytes = emit_kernel(kernel, target)
-    return native_call(
+    return execute(
         text,
         operands,
         [*outputs, *spare],

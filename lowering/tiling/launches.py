@@ -98,7 +98,7 @@ class _Former(Rewriter):
         eqns = [eqn for group in groups for eqn in Region([], [], group.ops).walk()]
         cube = [tile_op(eqn)[0].unit == "cube" for eqn in eqns if eqn.primitive.name in _ARITHMETIC_OPS]
         unit = "vector" if not any(cube) else "cube" if all(cube) else "mixed"
-        parts = tuple(tuple(map(_label, part.ops)) for group in groups for part in group.origins)
+        parts = tuple(tuple(eqn.label for eqn in part.ops) for group in groups for part in group.origins)
         if "tiles" not in plan:
             ignored = any(eqn.hints.vec or eqn.hints.cube for eqn in eqns)
             plan.update(
@@ -169,8 +169,3 @@ class _Former(Rewriter):
 _ARITHMETIC_OPS = frozenset(
     {"map", "reduce", "scan", "topk", "gather", "scatter", "matmul", "conv", "partial"}
 )
-
-
-def _label(eqn: Eqn) -> str:
-    op, params = tile_op(eqn)
-    return str(params.get("fn") or params.get("kind") or op.name)

@@ -274,6 +274,16 @@ SIMPLIFY: dict[str, Callable[..., Int]] = {
 assert SIMPLIFY.keys() >= PYTHON_OPS.keys()
 
 
+def condition_text(x: Int) -> str:
+    """A 0-or-1 expression as a person would write it: `n < 6`, not `1 - (n - 6 >= 0)`."""
+    for atom, signs in ((x, {"ge": ">=", "eq": "=="}), (sub(1, x), {"ge": "<", "eq": "!="})):
+        if isinstance(atom, Expr) and atom.op in signs:
+            terms, constant = linear(atom.args[0])
+            left = from_linear({term: factor for term, factor in terms.items() if factor > 0})
+            return f"{left} {signs[atom.op]} {sub(left, from_linear(terms, constant))}"
+    return str(x)
+
+
 def substitute(x: Int, values: Mapping[Symbol, Int]) -> Int:
     """`x` with some symbols replaced, simplified."""
     return fold(x, SIMPLIFY, dict(values))

@@ -1,0 +1,158 @@
+"""`jt.profile`: each kernel's time against its floors, and a timeline of its tiles."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+from jtile.kernel import Kernel
+from jtile.kernel import kernel as make_kernel
+from jtile.lowering.cpu import limits
+from jtile.lowering.cpu.call import native_kernel
+from jtile.lowering.cpu.timeline import Timeline
+from jtile.lowering.pallas.launches import Launcher
+from jtile.primitives.errors import UnsupportedError
+from jtile.reports.explanation import plain_text
+from jtile.reports.work import Work, count_work
+
+MAX_TASKS = 2_000_000
+_RUNS = 5
+
+
+class Tile(NamedTuple):
+    kernel: str
+    task: int
+    thread: int
+    start: float  # seconds since the first tile began
+    end: float
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelTime:
+    """Times are in seconds, and all figures are summed over the kernel's calls."""
+
+    name: str
+    calls: int
+    tiles: int
+    seconds: float
+    bytes: float
+    flops: float
+    bandwidth_floor: float
+    arithmetic_floor: float
+
+    @property
+    def floor(self) -> float:
+        return max(self.bandwidth_floor, self.arithmetic_floor)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Profile:
+    """The median of several runs. `seconds` is the whole call, with the glue between its kernels."""
+
+    seconds: float
+    kernels: tuple[KernelTime, ...]
+    timeline: tuple[Tile, ...]
+
+    def to_trace(self, path: str | os.PathLike) -> None:
+        """Writes the timeline in Chrome's trace format, which Perfetto opens."""
+        threads = [
+            {"ph": "M", "name": "thread_name", "pid": 0, "tid": thread, "args": {"name": f"worker {thread}"}}
+            for thread in sorted({tile.thread for tile in self.timeline})
+        ]
+        spans = [
+            {
+                "ph": "X",
+                "name": kernel,
+                "pid": 0,
+                "tid": thread,
+                "ts": start * 1e6,
+                "dur": (end - start) * 1e6,
+            }
+            | {"args": {"tile": task}}
+            for kernel, task, thread, start, end in self.timeline
+        ]
+        Path(path).write_text(json.dumps({"traceEvents": threads + spans}))
+
+    def __repr__(self) -> str:
+        rows = [("kernel", "calls", "tiles", "ms", "bandwidth floor", "arithmetic floor", "over floor")]
+        for one in self.kernels:
+            times = (
+                f"{seconds * 1e3:.3f}" for seconds in (one.seconds, one.bandwidth_floor, one.arithmetic_floor)
+            )
+            over = f"{one.seconds / one.floor:.2f}x" if one.floor else ""
+            rows.append((plain_text(one.name), str(one.calls), str(one.tiles), *times, over))  # type: ignore[arg-type]
+        rows.append(("whole call", "", "", f"{self.seconds * 1e3:.3f}", "", "", ""))
+        first, *widths = (max(map(len, column)) for column in zip(*rows))
+        lines = ("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows)
+        return "\n".join(line.rstrip() for line in lines)
+
+
+def profile(kernel: Any, /, *args: Any, **kwargs: Any) -> Profile:
+    """Runs `kernel` on these arguments a few times, timing each tile of each of its kernels."""
+    program = (kernel if isinstance(kernel, Kernel) else make_kernel(kernel)).trace(*args, **kwargs)
+    plan = program.explain()
+    if plan.backend != "cpu":
+        raise UnsupportedError(
+            f"jt.profile times the 'cpu' back end, not {plan.backend!r}; use `jax.profiler`"
+        )
+    lowered, arrays = plan.lowered, program.operands(*args, **kwargs)
+    timeline = Timeline(MAX_TASKS)
+    launcher = Launcher(functools.partial(native_kernel, execute=timeline.execute))
+    run = jax.jit(functools.partial(launcher.run, lowered))
+
+    def timed() -> tuple[float, list[Any]]:
+        start = time.perf_counter()
+        jax.block_until_ready(run(*arrays))
+        seconds, (tasks, count) = time.perf_counter() - start, timeline.take()
+        if count > MAX_TASKS:
+            raise UnsupportedError(f"jt.profile records up to {MAX_TASKS} tiles, but this call has {count}")
+        return seconds, tasks
+
+    with jax.enable_x64(True):
+        timed()
+        seconds, tasks = sorted((timed() for _ in range(_RUNS)), key=lambda run: run[0])[_RUNS // 2]
+    origin = min((start for *_, start, _ in tasks), default=0)
+    threads: dict[int, int] = {}
+    tiles = tuple(
+        Tile(
+            kernel,
+            task,
+            threads.setdefault(thread, len(threads)),
+            (start - origin) / 1e9,
+            (end - origin) / 1e9,
+        )
+        for kernel, task, thread, start, end in tasks
+    )
+    work = count_work(lowered, arrays)
+    kernels = (
+        _kernel_time(name, [tile for tile in tiles if tile.kernel == name], work[name]) for name in work
+    )
+    return Profile(seconds, tuple(kernels), tiles)
+
+
+def _kernel_time(name: str, tiles: Sequence[Tile], work: Work) -> KernelTime:
+    calls: list[dict[int, Tile]] = []
+    for tile in tiles:  # calls follow one another, so a task that comes round again starts the next
+        if not calls or tile.task in calls[-1]:
+            calls.append({})
+        calls[-1][tile.task] = tile
+    seconds = sum(max(t.end for t in call.values()) - min(t.start for t in call.values()) for call in calls)
+    each_call = int(work.bytes / max(len(calls), 1))
+    return KernelTime(
+        name,
+        len(calls),
+        len(tiles),
+        seconds,
+        work.bytes,
+        sum(work.flops.values()),
+        len(calls) * (limits.floor(each_call, 0, "") or 0),
+        sum(limits.floor(0, int(flops), dtype) or 0 for dtype, flops in work.flops.items()),
+    )

@@ -1,0 +1,1 @@
+"""Choosing hints by timing."""
