@@ -8,7 +8,9 @@ loads the code, in Python; its execute stage is native (scheduler.py).
 from __future__ import annotations
 
 import ctypes
+import functools
 import hashlib
+import re
 import threading
 from collections.abc import Mapping, Sequence
 from ctypes import CFUNCTYPE, POINTER, c_void_p
@@ -16,6 +18,8 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend import core
+from jax.interpreters import mlir
 
 from jtile.lowering.cpu import machine_code
 from jtile.lowering.cpu import xla_ffi as ffi
@@ -52,15 +56,39 @@ def native_call(
     scratch = (
         [jax.ShapeDtypeStruct((workers * scratch_bytes + ALIGNMENT,), np.uint8)] if scratch_bytes else []
     )
-    call = jax.ffi.ffi_call(FFI_TARGET, [*out_types, *scratch], input_output_aliases=dict(aliases or {}))
-    with jax.named_scope(name):
-        results = call(
-            *operands,
-            code=code,
-            launch=np.array([key, workers, scratch_bytes], np.int64),
-            needs=" ".join(sorted(_abilities(target))),
-        )
+    results = _call_named(re.sub(r"[^A-Za-z0-9_]", "_", name)).bind(
+        *operands,
+        types=tuple(jax.core.ShapedArray(type_.shape, type_.dtype) for type_ in (*out_types, *scratch)),
+        aliases=tuple((aliases or {}).items()),
+        code=code,
+        launch=(key, workers, scratch_bytes),
+        needs=" ".join(sorted(_abilities(target))),
+    )
     return list(results[: len(out_types)])
+
+
+@functools.cache
+def _call_named(name: str) -> core.Primitive:
+    """XLA names a custom call after its primitive, and profilers show that name; so each has its own."""
+
+    def lower(context: Any, *operands: Any, types: Any, aliases: Any, launch: Any, **attributes: Any) -> Any:
+        rule = jax.ffi.ffi_lowering(FFI_TARGET, operand_output_aliases=dict(aliases))
+        return rule(context, *operands, launch=np.array(launch, np.int64), **attributes)
+
+    @functools.lru_cache(maxsize=64)
+    def jitted(**params: Any) -> Any:
+        return jax.jit(functools.partial(primitive.bind, **params))
+
+    def run(*operands: Any, **params: Any) -> Any:
+        with jax.disable_jit(False):
+            return jitted(**params)(*operands)
+
+    primitive = core.Primitive(f"jtile_{name}")
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(lambda *_, types, **__: list(types))
+    primitive.def_impl(run)
+    mlir.register_lowering(primitive, lower, platform="cpu")
+    return primitive
 
 
 def _abilities(target: Target) -> set[str]:

@@ -55,9 +55,9 @@ class CostModel(abc.ABC):
         """When the last of a program's kernels ends. Here they run one after another."""
         return sum(durations.values()) + self.launch_time * len(durations)
 
-    def tiling(self, problem: TileProblem) -> Tiling:
+    def tiling(self, problem: TileProblem, hinted: bool = True) -> Tiling:
         """The best tile sizes that respect the hints, found by varying one or two axes at a time."""
-        fixed, notes = _hinted_tiles(problem)
+        fixed, notes = _hinted_tiles(problem, hinted)
         timer = self.task_timer(problem)
 
         def total(tiles: Sequence[int]) -> float:
@@ -97,11 +97,11 @@ def likely_trips(loop: Eqn) -> int:
     return most if isinstance(trips, int) or most <= _KNOWN_TRIPS else _GUESSED_TRIPS
 
 
-def _hinted_tiles(problem: TileProblem) -> tuple[dict[int, int], tuple[str, ...]]:
+def _hinted_tiles(problem: TileProblem, hinted: bool) -> tuple[dict[int, int], tuple[str, ...]]:
     """The tile sizes that splits and hints dictate, and a note for each hint that had to be adjusted."""
     fixed = {problem.cuts[eqn][0]: eqn.params["chunk"] for eqn in problem.eqns if eqn.primitive is partial_p}
     notes: dict[str, None] = {}
-    for eqn in sorted(problem.eqns, key=lambda eqn: tile_op(eqn)[0].unit != "cube"):
+    for eqn in sorted(problem.eqns if hinted else (), key=lambda eqn: tile_op(eqn)[0].unit != "cube"):
         cube, is_matmul = eqn.hints.cube, tile_op(eqn)[0] is matmul_p
         wanted = ((cube[0][1], cube[2][1]) if cube else ()) if is_matmul else eqn.hints.vec or ()
         for tile, axis, size in zip(wanted[::-1], problem.cuts[eqn][::-1], eqn.outvars[0].aval.shape[::-1]):

@@ -36,6 +36,7 @@ class Partition:
         self.flow = Dataflow(region)
         self.graph = GroupGraph(self.flow.order.__getitem__)
         self._tilings: dict[Group, tuple[TileProblem, Tiling] | None] = {}
+        self._hinted = False  # tile hints choose sizes, not what fuses
         for eqn in region.eqns:
             self._place(eqn)
         merge_scopes(self.graph, lambda eqn: eqn.hints.fuse)
@@ -43,7 +44,7 @@ class Partition:
         self.groups = self.graph.in_order()
         for group in self.groups:
             self._release_trailing_layouts(group)
-        self._tilings.clear()
+        self._tilings, self._hinted = {}, True
 
     def tiling(self, group: Group) -> tuple[TileProblem, Tiling] | None:
         """How the ops of `group` are best tiled together, if they can be."""
@@ -53,7 +54,7 @@ class Partition:
                 if self._tiles_together(group)
                 else None
             )
-            self._tilings[group] = (problem, self.model.tiling(problem)) if problem else None
+            self._tilings[group] = (problem, self.model.tiling(problem, self._hinted)) if problem else None
         return self._tilings[group]
 
     def duration(self, group: Group) -> float:
