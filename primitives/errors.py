@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import linecache
 import os
 import sys
+import traceback
 from collections.abc import Iterator
 from contextvars import ContextVar
 from pathlib import Path
@@ -32,6 +34,7 @@ _LIBRARY_FILES = (
     f"{_ROOT}{os.sep}" if _ROOT.name == "jtile" and (_ROOT / "__init__.py").exists() else "\0",
     f"{Path(jax.__file__).parent}{os.sep}",
     contextlib.__file__,
+    functools.__file__,
 )
 _pinned: ContextVar[Line | None] = ContextVar("pinned_line", default=None)
 
@@ -44,6 +47,14 @@ def user_line() -> Line | None:
     while frame and frame.f_code.co_filename.startswith(_LIBRARY_FILES):
         frame = frame.f_back
     return Line(frame.f_code.co_filename, frame.f_lineno) if frame else None
+
+
+def line_of(error: BaseException) -> Line | None:
+    """The user's line at which `error` was raised."""
+    lines = [
+        Line(frame.f_code.co_filename, number) for frame, number in traceback.walk_tb(error.__traceback__)
+    ]
+    return next((line for line in reversed(lines) if not line.file.startswith(_LIBRARY_FILES)), None)
 
 
 @contextlib.contextmanager

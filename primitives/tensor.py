@@ -81,7 +81,7 @@ class Tensor:
             "use the `jt` ops, `jt.map` for an elementwise JAX function, or `jt.cond` in place of `if`"
         )
 
-    __bool__ = __int__ = __float__ = __index__ = __array__ = __jax_array__ = _needs_data
+    __bool__ = __int__ = __float__ = __index__ = __array__ = _needs_data
 
     def __setitem__(self, index: Any, value: Any) -> None:
         raise DTypeError("tensors are immutable; write `t = t.at[index].set(value)`")

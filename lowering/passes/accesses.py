@@ -48,16 +48,17 @@ def _follow(region: Region, current: Var, accesses: list[Access]) -> list[int]:
 
 
 def _is_sum(eqn: Eqn, current: Var) -> bool:
-    result = eqn.outvars[0].aval
-    steps = eqn.params["fn"].jaxpr.eqns if eqn.primitive is map_p else ()
-    if len(steps) != 1 or steps[0].primitive.name != "add" or eqn.invars.count(current) != 1:
+    """Whether `eqn` adds to `current`, or subtracts from it, something that does not depend on it."""
+    if eqn.primitive is not map_p or eqn.invars.count(current) != 1:
         return False
-    both = set(map(id, steps[0].invars)) == set(map(id, eqn.params["fn"].jaxpr.invars))
-    return (
-        both
-        and len(eqn.invars) == 2
-        and (result.shape, result.dtype) == (current.aval.shape, current.aval.dtype)
-    )
+    if eqn.outvars[0].aval.shape != current.aval.shape:
+        return False
+    jaxpr = eqn.params["fn"].jaxpr
+    param = jaxpr.invars[eqn.invars.index(current)]
+    uses = [(step, place) for step in jaxpr.eqns for place, atom in enumerate(step.invars) if atom is param]
+    if len(uses) != 1 or uses[0][0].outvars[0] is not jaxpr.outvars[0]:
+        return False
+    return (uses[0][0].primitive.name, uses[0][1]) in (("add", 0), ("add", 1), ("sub", 0))
 
 
 def _step(eqn: Eqn, current: Var, accesses: list[Access]) -> Var | None:

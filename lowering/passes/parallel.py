@@ -38,7 +38,7 @@ def verdict(loop: Eqn) -> dict[str, Any]:
         except Opaque as why:
             if asserted:
                 raise ArgumentError(
-                    f"in a loop with parallel=True, carries change only through `assemble` and `.at[...].add`, "
+                    "with parallel=True, carries change only through `assemble` and `.at[...].add`, "
                     f"but carry {index} {why}"
                 ) from None
             return _sequential(f"carry {index} {why}")
@@ -79,12 +79,11 @@ def _tells_apart(key: Int, accesses: Sequence[Access], loop: Eqn) -> bool:
 
 def _separates(key: Int, axis: int, accesses: Sequence[Access], loop: Eqn) -> bool:
     """Whether along `axis` all windows lie in one span that moves by at least its width as `key` steps."""
-    inner = loop.params["body"].binds
     shapes, starts, ends = set(), [], []
     for access in accesses:
         terms, constant = al.linear(access.offsets[axis])
         stride = terms.pop(key, 0) if isinstance(key, Expr) else 0
-        varying = {atom: factor for atom, factor in terms.items() if atom.symbols & inner}
+        varying = {atom: factor for atom, factor in terms.items() if not atom.symbols <= loop.uses.symbols}
         shapes.add((stride, al.from_linear({atom: terms[atom] for atom in terms if atom not in varying})))
         wander = al.from_linear(varying, constant)
         starts.append(bounds(wander)[0])

@@ -1,0 +1,128 @@
+"""Merging cube and vector groups: first on a model machine, then in real programs."""
+
+import itertools
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import pytest
+from support import assert_close, f64, uniform
+
+import jtile as jt
+from jtile.lowering.tiling.merge import Group, GroupGraph, merge_scopes, merge_units
+
+
+class Op(NamedTuple):
+    number: int
+    cost: float
+    scope: str | None
+
+
+class LaneMachine:
+    """Kernels run in parallel, each with one cube lane and two vector lanes."""
+
+    merge_cap = 1e7
+
+    def __init__(self, graph):
+        self.needs = {group: set(before) for group, before in graph.before.items()}
+
+    def duration(self, group):
+        lanes, ends = {"cube": [0], "vector": [0, 0]}, {}
+        for part in group.origins:
+            free = lanes[min(part.units)]
+            start = max([free.pop(0), *(ends.get(other, 0) for other in self.needs[part])])
+            ends[part] = start + sum(op.cost for op in part.ops)
+            free[:] = sorted([*free, ends[part]])
+        return max(ends.values())
+
+    def finish_time(self, durations, producers):
+        def end(group):
+            return durations[group] + max((end(other) + 1500 for other in producers(group)), default=0)
+
+        return max(map(end, durations))
+
+
+class Network:
+    def __init__(self):
+        self.graph, self.numbers, self.users = GroupGraph(lambda op: op.number), itertools.count(), {}
+
+    def group(self, unit, count, *inputs, scope=None, first_cost=50):
+        ops = [Op(next(self.numbers), 50 if n else first_cost, scope) for n in range(count)]
+        for source in inputs:
+            self.users.setdefault(source.ops[-1], []).append(ops[0])
+        return self.graph.add(Group(ops, frozenset([unit])), [source.ops[-1] for source in inputs])
+
+    def merged(self):
+        machine = LaneMachine(self.graph)
+        merge_scopes(self.graph, lambda op: op.scope)
+        merge_units(self.graph, [(1024, [op, *users]) for op, users in self.users.items()], machine)
+        return self.graph.in_order()
+
+
+def test_a_cube_group_merges_with_both_its_consumers():
+    network = Network()
+    for _ in range(2):
+        cube = network.group("cube", 6)
+        network.group("vector", 3, cube)
+        network.group("vector", 3, cube)
+    assert [[len(part.ops) for part in group.origins] for group in network.merged()] == [[6, 3, 3]] * 2
+
+
+@pytest.mark.parametrize(("scope", "first_cost", "groups"), [(None, 50, 3), ("fused", 50, 2), (None, 2e7, 4)])
+def test_scopes_and_the_cap(scope, first_cost, groups):
+    network = Network()
+    network.group("vector", 6, network.group("cube", 6, first_cost=first_cost))
+    network.group("vector", 1, network.group("vector", 1, scope=scope), scope=scope)
+    assert len(network.merged()) == groups
+
+
+def test_a_scope_takes_in_what_lies_between():
+    network = Network()
+    network.group("vector", 1, network.group("vector", 1, network.group("vector", 1, scope="s")), scope="s")
+    assert len(network.merged()) == 1
+
+
+def test_no_merge_makes_a_cycle():
+    network = Network()
+    cube = network.group("cube", 1)
+    middle = network.group("cube", 1, network.group("vector", 1, cube), first_cost=2e7)
+    network.group("vector", 1, cube, middle)
+    assert len(network.merged()) == 4
+
+
+def mlp(x, w1, w2):
+    normed = x * jt.rsqrt(jt.mean(x * x, -1, keepdims=True) + 1e-6)
+    return jt.relu(normed @ w1) @ w2
+
+
+def plan(fn, *shapes):
+    return jt.kernel(fn).explain(*(jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes))
+
+
+def test_a_tall_mlp_writes_out_no_intermediate():
+    [kernel] = plan(mlp, (8192, 128), (128, 512), (512, 128)).kernels
+    assert kernel.unit == "mixed"
+    assert [group[-1] for group in kernel.groups] == ["multiply", "matmul", "relu", "matmul"]
+
+
+def test_a_wide_mlp_keeps_its_activation_in_the_first_matmul():
+    kernels = plan(mlp, (16, 4096), (4096, 16384), (16384, 4096)).kernels
+    assert [("matmul",), ("relu",)] in [list(kernel.groups[-2:]) for kernel in kernels]
+
+
+def test_fuse_and_auto_merge_decide_the_kernels(kernel):
+    def hinted(scope):
+        def run(*args):
+            with scope():
+                return mlp(*args)
+
+        return run
+
+    wide, tall = [(16, 4096), (4096, 16384), (16384, 4096)], [(8192, 128), (128, 512), (512, 128)]
+    assert len(plan(hinted(jt.fuse), *wide).kernels) == 1
+    apart = plan(hinted(lambda: jt.tiles(auto_merge=False)), *tall).kernels
+    assert [one.unit for one in apart] == ["vector", "cube", "vector", "cube"]
+    x, w1, w2 = uniform((70, 32)), uniform((32, 80)), uniform((80, 16))
+    expected = np.maximum(f64(x) / np.sqrt(np.mean(f64(x) ** 2, -1, keepdims=True) + 1e-6) @ w1, 0) @ w2
+    for scope in (jt.fuse, lambda: jt.tiles(vec=(8, 16), cube=(16, 16, 32), split_k=2)):
+        assert_close(kernel(hinted(scope))(x, w1, w2), expected)
