@@ -3,13 +3,16 @@ PYTHON ?= python3
 VENV ?= .venv
 RUN = $(VENV)/bin/python
 
-.PHONY: demo test bench lint
+.PHONY: demo test fuzz bench lint
 
 demo: $(VENV)/installed
 	$(RUN) examples/gate_score.py $(ARGS)
 
 test: $(VENV)/installed-test
 	$(RUN) -m pytest -n auto $(ARGS)
+
+fuzz: $(VENV)/installed-test
+	PYTHONPATH=tests $(RUN) -m random_programs $(ARGS)
 
 bench: $(VENV)/installed
 	$(RUN) -m benchmarks $(ARGS)
