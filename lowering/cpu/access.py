@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from jtile.lowering.cpu.llvm import I1, I32, I64, Builder, Int, Type, Value, known
+from jtile.lowering.cpu.llvm import I1, I32, I64, PTR, Builder, Int, Type, Value, known
 
 MAX_SPAN = 4  # lanes that spread over at most this many vectors are shuffled rather than gathered
 
@@ -22,12 +22,22 @@ def load(builder: Builder, element: Type, pointer: Value, offsets: Sequence[int]
     low, span = min(used), max(used) - min(used) + 1
     width = 1 << (span - 1).bit_length()
     if span > MAX_SPAN * lanes or not (_is_static(count) or _is_rising(used)):
-        return builder.load(
-            element.of(lanes), _pointers(builder, element, pointer, offsets), _mask(builder, count, lanes)
+        return gather(
+            builder, element, _pointers(builder, element, pointer, offsets), _mask(builder, count, lanes)
         )
     reach = span if _is_static(count) else _reach(builder, used, count)
     run = _load_run(builder, element.of(width), builder.offset(pointer, element, low), reach)
     return builder.shuffle(run, None, [offset - low for offset in used] + [0] * (lanes - len(used)))
+
+
+def gather(builder: Builder, element: Type, pointers: Value, mask: Value | None) -> Value:
+    """A load from each lane's own address. Masked-off lanes hold anything."""
+    type = element.of(pointers.lanes)
+    if mask is None or (builder.target.has_avx512 and element.bits >= 32):
+        return builder.load(type, pointers, mask)
+    # This becomes a load per lane. Pointing the idle ones somewhere harmless spares a branch for each.
+    harmless = Value(PTR, builder.module.data(bytes(8)), builder)
+    return builder.load(type, builder.select(mask, pointers, harmless))
 
 
 def store(builder: Builder, x: Value, pointer: Value, offsets: Sequence[int], count: Int | None) -> None:

@@ -12,8 +12,19 @@ from jtile.lowering.cpu.llvm import I64, PTR, VOID, Builder, Int, Type, Value, k
 def transpose_block(builder: Builder, rows: Sequence[Value]) -> list[Value]:
     """The columns of a square matrix whose size is a power of two."""
     rows, size = list(rows), len(rows)
-    # Swapping the off-diagonal quarters at each scale keeps a shuffle within 128 bits, or to whole 128s.
-    for half in (1 << level for level in range(size.bit_length() - 1)):
+    # Every shuffle is one instruction: first interleavings within 128 bits, then swaps of whole 128s.
+    group = min(128 // rows[0].type.bits, size)
+    zips = [
+        [
+            lane // group * group + side * group // 2 + lane % group // 2 + lane % 2 * size
+            for lane in range(size)
+        ]
+        for side in (0, 1)
+    ]
+    for _ in range(group.bit_length() - 1):
+        firsts = (i // group * group + i % group // 2 for i in range(size))
+        rows = [builder.shuffle(rows[i], rows[i + group // 2], zips[n % 2]) for n, i in enumerate(firsts)]
+    for half in (group << level for level in range((size // group).bit_length() - 1)):
         low = [lane - half + size if lane & half else lane for lane in range(size)]
         high = [lane + size if lane & half else lane + half for lane in range(size)]
         for i in (i for i in range(size) if not i & half):
@@ -47,23 +58,25 @@ def copy_transposed(
 def _copy(type: Type, usual: tuple[int, ...], builder: Builder, *args: Value) -> None:
     destination, source, destination_stride, source_stride, rows, columns = args
     size, (most_rows, most_columns) = type.lanes, usual
+    is_square = usual == (size, size)  # then hardware cannot follow all the streams, and needs prefetches
 
     def block(i: Int, j: Int) -> None:
         read = builder.offset(source, type, j * source_stride + i)
         write = builder.offset(destination, type, i * destination_stride + j)
 
         def move(height: Int, width: Int) -> None:
-            # Hardware cannot follow so many streams, hence the prefetches of the cache lines that come next.
             # In a partial block the missing lines repeat the last one, which is stored last.
             lines = [builder.poison(type)] * size
             for line in range(most_columns):
                 pointer = builder.offset(read, type, builder.minimum(line, width - 1) * source_stride)
-                builder.prefetch(builder.offset(pointer, type, 64 * 8 // type.bits), locality=2)
+                if is_square:
+                    builder.prefetch(builder.offset(pointer, type, 64 * 8 // type.bits), locality=2)
                 lines[line] = access.load(builder, type.of(1), pointer, range(size), height)
             lines = transpose_block(builder, [builder.splat(line, size) for line in lines])
             for line in reversed(range(most_rows)):
                 pointer = builder.offset(write, type, builder.minimum(line, height - 1) * destination_stride)
-                builder.prefetch(builder.offset(pointer, type, 128 * 8 // type.bits))
+                if is_square:
+                    builder.prefetch(builder.offset(pointer, type, 128 * 8 // type.bits))
                 access.store(builder, lines[line], pointer, range(size), width)
 
         sides = builder.minimum(rows - i, most_rows), builder.minimum(columns - j, most_columns)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from jtile.lowering.cpu import arithmetic, conversions
+from jtile.lowering.cpu import access, arithmetic, conversions
 from jtile.lowering.cpu.context import Context
 from jtile.lowering.cpu.llvm import I64, Builder, Int, Value
 from jtile.lowering.cpu.nests import nest, sweep
@@ -51,7 +51,7 @@ class Lookup(Tile):
                 lambda: [builder.splat(self.fill, lanes)],
             )[0]
         pointers, mask = self._spread(builder, point, shift, inside)
-        stored = builder.load(self.memory.element.of(point.lanes), pointers, mask)
+        stored = access.gather(builder, self.memory.element, pointers, mask)
         return builder.select(inside, conversions.from_memory(stored, self.dtype), self.fill)
 
     def put(self, builder: Builder, point: Point, value: Value) -> None:
