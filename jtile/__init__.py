@@ -3,7 +3,7 @@
 # ruff: noqa: F401, F403
 
 from jtile.gradient import with_gradient
-from jtile.kernel import Kernel, kernel
+from jtile.kernels import Kernel, kernel
 from jtile.lowering.cpu.call import pallas_call
 from jtile.ops import *
 from jtile.primitives.control.loop import is_loop_begin, is_loop_end, powers_of_2

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 import jax
 import numpy as np
 
-from jtile.kernel import Kernel, kernel
+from jtile.kernels import Kernel, kernel
 from jtile.primitives.errors import DTypeError
 from jtile.primitives.ir import is_tracing, require_visible
 from jtile.primitives.scalars.scalar import is_scalar

@@ -51,7 +51,7 @@ def _two_levels(entry: Any) -> tuple[int, int]:
     sizes = [_positive("cube", size) for size in pair]
     if len(sizes) != 2 or sizes[1] % sizes[0]:
         raise ArgumentError(
-            f"tiles: a cube entry is a size, or (inner, outer) with outer a multiple of inner, but got {entry!r}"
+            f"tiles: a cube entry is a size, or (inner, outer) where inner divides outer, but got {entry!r}"
         )
     return sizes[0], sizes[1]
 

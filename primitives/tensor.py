@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import numbers
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -12,6 +12,7 @@ import numpy as np
 
 from jtile.primitives.errors import DTypeError, ShapeError, TraceError
 from jtile.primitives.ir import Var, current_scope, require_visible
+from jtile.primitives.operators import Operators
 from jtile.primitives.scalars.scalar import Scalar
 from jtile.primitives.types import Shape, TensorType
 
@@ -22,12 +23,10 @@ _SUPPORTED = {
 BOXES_READ = "boxes read"  # in a scope's memo: the variables whose box Python code has looked at
 
 
-class Tensor:
+class Tensor(Operators):
     """An array inside a kernel: a static `shape`, of which the box `valid_shape` holds data."""
 
     __slots__ = ("_var", "scope")
-    __array_ufunc__ = None
-    __array_priority__ = 1000
     __hash__ = None  # type: ignore[assignment]
 
     def __init__(self, var: Var) -> None:
@@ -86,31 +85,12 @@ class Tensor:
     def __setitem__(self, index: Any, value: Any) -> None:
         raise DTypeError("tensors are immutable; write `t = t.at[index].set(value)`")
 
-    if TYPE_CHECKING:  # `ops.methods` supplies the operators and methods
+    if TYPE_CHECKING:  # `ops.methods` supplies these, and the array methods
 
         def __getattr__(self, name: str) -> Any: ...
-
-        __getitem__: Callable[[Any], Tensor]
-        __neg__: Callable[[], Tensor]
-        __invert__: Callable[[], Tensor]
-        __add__: Callable[[Any], Tensor]
-        __radd__: Callable[[Any], Tensor]
-        __sub__: Callable[[Any], Tensor]
-        __rsub__: Callable[[Any], Tensor]
-        __mul__: Callable[[Any], Tensor]
-        __rmul__: Callable[[Any], Tensor]
-        __truediv__: Callable[[Any], Tensor]
-        __rtruediv__: Callable[[Any], Tensor]
-        __floordiv__: Callable[[Any], Tensor]
-        __mod__: Callable[[Any], Tensor]
-        __pow__: Callable[[Any], Tensor]
-        __matmul__: Callable[[Any], Tensor]
-        __lt__: Callable[[Any], Tensor]
-        __le__: Callable[[Any], Tensor]
-        __gt__: Callable[[Any], Tensor]
-        __ge__: Callable[[Any], Tensor]
-        __and__: Callable[[Any], Tensor]
-        __or__: Callable[[Any], Tensor]
+        def __getitem__(self, index: Any) -> Tensor: ...
+        def __neg__(self) -> Tensor: ...
+        def __invert__(self) -> Tensor: ...
 
 
 def as_dtype(dtype: Any) -> np.dtype:

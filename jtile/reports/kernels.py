@@ -57,7 +57,7 @@ def kernel_reports(program: Region, backend: str) -> Iterator[KernelReport]:
 
 
 def _dependences(region: Region, made_by: dict[Any, dict[str, None]]) -> dict[Eqn, dict[str, None]]:
-    """For each launch, the names of those that it reads from. `made_by` gives them for variables and symbols."""
+    """The names of the launches that each one reads from; `made_by` has them for variables and symbols."""
     needs: dict[Eqn, dict[str, None]] = {}
 
     def sources(items: Sequence[Any]) -> dict[str, None]:

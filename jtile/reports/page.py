@@ -129,7 +129,8 @@ def _graph(kernels: Sequence[KernelReport]) -> _Html:
         x, y = corners[kernel.name]
         for from_x, from_y in map(corners.__getitem__, kernel.after):
             start, middle = from_y + _NODE_HEIGHT // 2, y + _NODE_HEIGHT // 2
-            curve = f"M{from_x + _NODE_WIDTH} {start}C{x - _GAP // 2} {start} {x - _GAP // 2} {middle} {x} {middle}"
+            bend = x - _GAP // 2
+            curve = f"M{from_x + _NODE_WIDTH} {start}C{bend} {start} {bend} {middle} {x} {middle}"
             shapes.append(_tag("path", d=f"{curve}m-6 -4l6 4l-6 4"))
         rows = [
             kernel.name,

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jtile.kernel import Kernel
-from jtile.kernel import kernel as make_kernel
+from jtile.kernels import Kernel
+from jtile.kernels import kernel as make_kernel
 from jtile.lowering.cpu import limits
 from jtile.lowering.cpu.call import native_kernel
 from jtile.lowering.cpu.timeline import Timeline

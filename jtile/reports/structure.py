@@ -119,7 +119,7 @@ class Structure:
 
 
 def _group_of_trips(loop: Eqn, rank: int) -> Region:
-    """`rank` trips of `loop` in a row, starting anywhere: only the first can begin it, only the last end it."""
+    """`rank` trips in a row, starting anywhere: only the first can begin the loop, only the last end it."""
     variants = dict(zip(loop.params.get("variant_ranks", ()), loop.params.get("variants", ())))
     body = variants.get(rank, loop.params["body"])
     if rank == 1 or rank in variants or loop.primitive is not loop_p:

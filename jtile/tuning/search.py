@@ -13,8 +13,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jtile.kernel import Kernel
-from jtile.kernel import kernel as make_kernel
+from jtile.kernels import Kernel
+from jtile.kernels import kernel as make_kernel
 from jtile.lowering.grid import FREE_OPS
 from jtile.primitives.errors import UnsupportedError
 from jtile.primitives.hints import Hints

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import timeit
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -73,6 +74,6 @@ def _best_seconds(body: Callable[[Builder, Value, Value], list[Value]], tasks: i
     b.store(functools.reduce(Value.__add__, body(b, b.load(PTR, buffers), task)), scratch)
     b.store(b.constant(I32, 0), b.load(PTR, b.offset(buffers, PTR, 1)))
     b.ret()
-    options = dict(target=TARGET, scratch_bytes=4096, workers=TARGET.workers)
+    options: dict[str, Any] = dict(target=TARGET, scratch_bytes=4096, workers=TARGET.workers)
     call = jax.jit(lambda x: native_call(str(module), [x], [jax.ShapeDtypeStruct((), "int32")], **options)[0])
     return min(timeit.repeat(lambda: call(data).block_until_ready(), number=1, repeat=12))

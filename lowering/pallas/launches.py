@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -60,8 +61,8 @@ class Launcher(Evaluator):
         scratch = [copy for copy in copies if copy.outvars[0].aval.size]
 
         def kernel(*refs: Any) -> None:
-            counts = map(len, (aliased, inputs, symbols, outputs, exports, scratch))
-            _, input_refs, symbol_refs, output_refs, export_refs, scratch_refs = _split(refs, list(counts))
+            counts = [len(aliased), len(inputs), len(symbols), len(outputs), len(exports), len(scratch)]
+            _, input_refs, symbol_refs, output_refs, export_refs, scratch_refs = _split(refs, counts)
             inside = KernelBody(grid, dict.fromkeys(copies) | dict(zip(scratch, scratch_refs)))
             inside.bind(captured, [Buffer(dict(zip(inputs, input_refs)).get(var)) for var in captured])
             inside.known.update({symbol: ref[...] for symbol, ref in zip(symbols, symbol_refs)})
@@ -98,5 +99,5 @@ class Launcher(Evaluator):
 
 
 def _split(items: Sequence[Any], counts: list[int]) -> list[Sequence[Any]]:
-    ends = np.cumsum(counts)
+    ends = itertools.accumulate(counts)
     return [items[end - count : end] for count, end in zip(counts, ends)]

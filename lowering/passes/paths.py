@@ -146,7 +146,7 @@ class Specialiser(Rewriter):
         return True
 
     def _is_whole(self, eqn: Eqn, body: _Body) -> Int:
-        """The condition that a small window which moves with the loop is whole; 1 if it is not worth asking."""
+        """Whether a small window that moves with the loop is whole; 1 if it is not worth asking."""
         if body.tail_fork or eqn.primitive not in (view_p, assemble_p) or body.counter is None:
             return 1
         tile: TensorType = (eqn.outvars[0] if eqn.primitive is view_p else eqn.invars[1]).aval

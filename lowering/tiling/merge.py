@@ -90,7 +90,8 @@ class GroupGraph:
 
 
 def _reachable(start: set[Group], edges: Mapping[Group, set[Group]]) -> set[Group]:
-    found, pending = set(), list(start)
+    found: set[Group] = set()
+    pending = list(start)
     while pending:
         for group in edges[pending.pop()] - found:
             found.add(group)

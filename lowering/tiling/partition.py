@@ -78,7 +78,7 @@ class Partition:
                 return False
             for place, var in enumerate(eqn.invars):
                 maker = self.flow.makers.get(var)
-                if maker not in inside:
+                if maker is None or maker not in inside:
                     unfinished = bool(self.flow.sources([var]) & inside)
                 else:
                     unfinished = writes_out(maker) or (eqn.primitive is assemble_p and place == 0)
@@ -136,7 +136,7 @@ class Partition:
             ops = [
                 eqn
                 for eqn in (self.flow.makers.get(var), *self.flow.users[var])
-                if eqn in self.graph.group_of
+                if eqn and eqn in self.graph.group_of
             ]
             if isinstance(var.aval, TensorType) and all(eqn.hints.auto_merge is not False for eqn in ops):
                 tensors.append((var.aval.nbytes, ops))

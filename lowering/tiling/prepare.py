@@ -107,7 +107,7 @@ class _Preparer(Rewriter):
         return not loop.hints.fuse and likely_trips(loop) > 1 and self.model.serial_time(loop) > enough
 
     def _privatised(self, loop: Eqn, init: Sequence[Var]) -> list[Var]:
-        """Deals the trips round a fixed number of accumulators, so that the sum's order is always the same."""
+        """Deals the trips round a fixed number of accumulators, so that the sum's order never varies."""
         lanes, trips = min(self.model.workers, likely_trips(loop)), self.ints(loop.params["trips"])
         shared = {index: init[index].aval for index in loop.params["shared"]}
 

@@ -55,7 +55,7 @@ class TileLoops:
         """The part of the work shape of `eqn` that reaches its result."""
         box = var.aval.valid
         if eqn.primitive is assemble_p:
-            box = written_box(*(operand.aval for operand in eqn.invars), eqn.params["offsets"])
+            box = written_box(eqn.invars[0].aval, eqn.invars[1].aval, eqn.params["offsets"])
         elif eqn.primitive is partial_p:
             box = (al.mul(box[0], eqn.params["chunk"]), *box[1:])
         return self.rewriter.ints(box)

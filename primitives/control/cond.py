@@ -80,7 +80,8 @@ def cond(pred: Any, on_true: Callable[..., Any], on_false: Callable[..., Any], *
         return (on_true if test else on_false)(*operands)
     parent = current_scope()
     scopes = [Scope(parent, parent.facts.assuming(test, holds)) for holds in (True, False)]
-    results, trees = [], []
+    results: list[list[Var]] = []
+    trees: list[Any] = []
     for scope, branch in zip(scopes, (on_true, on_false)):
         with entered(scope):
             leaves, tree = jax.tree.flatten(branch(*operands))

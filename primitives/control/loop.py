@@ -33,7 +33,7 @@ def _infer_loop(*init: Type, body: Region, variants: tuple[Region, ...], **_: An
 # Runs `body(counter, *carries)` for each counter in `range(trips)`. The carries keep the operands' types.
 #   ranks          how many trips to run at once, in descending order and ending in 1
 #   variants       bodies that do several trips at once, as many as the same place in `variant_ranks` says
-#   parallel       None to let the compiler decide; True once asserted or proved; False if forbidden or refuted
+#   parallel       None until decided; True if asserted or proved; False if forbidden or not proved
 #   shared         in a parallel loop, the carries to which different trips may add at the same place
 #   reason         why `parallel` is what it is
 loop_p = Op("loop", _infer_loop, multiple_results=True)

@@ -1,4 +1,4 @@
-"""Reading and writing at indices that are data. An index outside the valid box reads a default and writes nothing."""
+"""Indices that are data. One outside the valid box reads a default and writes nothing."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def _infer_scatter(
     fits = src.ndim == dst.ndim and _replaced(src.shape, axis, 0) == _replaced(dst.shape, axis, 0)
     if not fits or any(size not in (1, to) for size, to in zip(indices.shape, src.shape)):
         raise ShapeError(
-            f"scatter: updates {src.shape} at indices {indices.shape} do not fit axis {axis} of the shape {dst.shape}"
+            f"scatter: updates {src.shape} at indices {indices.shape} do not fit axis {axis} of {dst.shape}"
         )
     if src.dtype != dst.dtype:
         raise DTypeError(f"scatter: cannot write {src.dtype} into {dst.dtype}")

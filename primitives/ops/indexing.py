@@ -43,6 +43,8 @@ def _is_negative(x: Any) -> bool:
 
 
 def _slice_span(index: slice, x: Tensor, axis: int) -> _Span:
+    start: Any
+    stop: Any
     size = x.shape[axis]
     step = 1 if index.step is None else static_int(index.step, "a slice's step")
     start, stop = (
@@ -61,7 +63,7 @@ def _slice_span(index: slice, x: Tensor, axis: int) -> _Span:
     length = in_scope(size if end is None else 0) + (0 if end is None else end) - first
     if isinstance(start, Scalar) or isinstance(stop, Scalar):
         most = length.value if length.value is not None else min(length.bounds[1], size)
-    elif _is_negative(start) and not x.type.valid[axis] == size:
+    elif _is_negative(start) and x.type.valid[axis] != size:
         most = min(-start + (stop if _is_negative(stop) else 0), length.bounds[1], size)
     else:
         most = len(range(size)[start:stop])

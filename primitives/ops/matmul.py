@@ -18,7 +18,7 @@ from jtile.primitives.tensor import Tensor, as_tensor
 from jtile.primitives.types import TensorType
 
 # The other spellings are `lax.Precision`'s. Only a GPU makes use of a lowered precision.
-_PRECISIONS = {
+_PRECISIONS: dict[Any, str] = {
     **dict.fromkeys((None, "highest", "float32", lax.Precision.HIGHEST), "highest"),
     **dict.fromkeys(("high", "tensorfloat32", lax.Precision.HIGH), "high"),
     **dict.fromkeys(("default", "fastest", "bfloat16", lax.Precision.DEFAULT), "default"),

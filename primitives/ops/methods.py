@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jtile.primitives.operators import Operators
 from jtile.primitives.ops import elementwise as ew
 from jtile.primitives.ops import indexing, reductions, shapes, windows
 from jtile.primitives.ops.matmul import matmul
@@ -63,10 +64,9 @@ def _operator(op: Callable[..., Any], reflected: bool = False) -> Callable[[Any,
     return method
 
 
-for _class in (Tensor, Scalar):
-    for _name, _op in (_ARITHMETIC | _COMPARISONS).items():
-        setattr(_class, f"__{_name}__", _operator(_op))
-    for _name, _op in _ARITHMETIC.items():
-        setattr(_class, f"__r{_name}__", _operator(_op, reflected=True))
+for _name, _op in (_ARITHMETIC | _COMPARISONS).items():
+    setattr(Operators, f"__{_name}__", _operator(_op))
+for _name, _op in _ARITHMETIC.items():
+    setattr(Operators, f"__r{_name}__", _operator(_op, reflected=True))
 for _name, _method in _TENSOR_METHODS.items():
     setattr(Tensor, _name, _method)

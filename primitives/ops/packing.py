@@ -22,7 +22,7 @@ from jtile.primitives.types import Shape, TensorType
 
 
 class Blocking(NamedTuple):
-    """Element `(r, c)` lies in panel `c // panel`, at `(r // group * panel + c % panel) * group + r % group`."""
+    """`(r, c)` lies in panel `c // panel`, at `(r // group * panel + c % panel) * group + r % group`."""
 
     panel: int
     group: int

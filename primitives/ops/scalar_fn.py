@@ -35,7 +35,7 @@ class ScalarFn:
     """
 
     name: str
-    jaxpr: core.Jaxpr
+    jaxpr: Any
     call: Callable[..., Any]
 
     @property
@@ -73,9 +73,7 @@ def _interpret(jaxpr: Any, args: Sequence[Any], step: Callable[[Any, list[Any]],
     env = dict(zip([*jaxpr.constvars, *jaxpr.invars], args, strict=True))
 
     def value(atom: Any) -> Any:
-        if not isinstance(atom, core.Literal):
-            return env[atom]
-        return np.asarray(atom.val, atom.aval.dtype)[()]
+        return np.asarray(atom.val, atom.aval.dtype)[()] if type(atom) is core.Literal else env[atom]  # type: ignore[attr-defined]
 
     for eqn in jaxpr.eqns:
         results = step(eqn, [value(atom) for atom in eqn.invars])

@@ -46,7 +46,7 @@ def _infer_view(x: TensorType, *, shape: Shape, offsets: Box, valid: Limits) -> 
 def _nearest_block(
     dims: Shape, shape: Shape, offsets: Sequence[Any]
 ) -> tuple[list[Any], list[int], list[Any]]:
-    """The start and size of the block inside `dims` that covers most of a window, and the window's shift in it."""
+    """The start and size of the block inside `dims` nearest to a window, and the window's shift in it."""
     sizes = [min(dim, size) for dim, size in zip(dims, shape)]
 
     def clamp(x: Any, hi: int) -> Any:

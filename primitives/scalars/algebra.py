@@ -98,7 +98,8 @@ def mul(a: Int, b: Int) -> Int:
 
 
 def product(xs: Iterable[Int]) -> Int:
-    return functools.reduce(mul, xs, 1)
+    one: Int = 1
+    return functools.reduce(mul, xs, one)
 
 
 def _factored(x: Any) -> tuple[int, Any]:

@@ -124,16 +124,20 @@ def _mod_interval(a: Interval, b: Interval) -> Interval:
     return min(b[0] + 1, 0), min(hi, a[1]) if a[0] >= 0 else hi
 
 
-_INTERVALS: dict[str, Callable[..., Interval]] = {
+def _select_interval(_: Interval, a: Interval, b: Interval) -> Interval:
+    return min(a[0], b[0]), max(a[1], b[1])
+
+
+_INTERVALS: dict[str, Any] = {
     "add": lambda *xs: (sum(x[0] for x in xs), sum(x[1] for x in xs)),
     "mul": _mul_interval,
     "div": _div_interval,
     "mod": _mod_interval,
     "min": lambda *xs: (min(x[0] for x in xs), min(x[1] for x in xs)),
     "max": lambda *xs: (max(x[0] for x in xs), max(x[1] for x in xs)),
-    "select": lambda _, a, b: (min(a[0], b[0]), max(a[1], b[1])),
-    "eq": lambda *_: (0, 1),
-    "ge": lambda *_: (0, 1),
+    "select": _select_interval,
+    "eq": lambda a, b: (0, 1),
+    "ge": lambda a, b: (0, 1),
 }
 
 

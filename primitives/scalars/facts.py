@@ -57,7 +57,7 @@ class Facts:
     @functools.lru_cache(maxsize=1 << 14)  # noqa: B019
     def reduce(self, x: Int) -> Int:
         """`x` without the comparisons, minima and maxima that these facts decide."""
-        ops: dict[str, Callable[..., Int]] = {
+        ops: dict[str, Any] = {
             **al.SIMPLIFY,
             "ge": lambda a, b: self._decided(al.ge(a, b), self.le(b, a), self.le(al.add(a, 1), b)),
             "eq": self._equality,

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from jtile.primitives.errors import ArgumentError, DTypeError, TraceError
 from jtile.primitives.ir import Op, Scope, current_scope, fresh_symbol, is_tracing, require_visible
+from jtile.primitives.operators import Operators
 from jtile.primitives.scalars import algebra as al
 from jtile.primitives.scalars import json_list
 from jtile.primitives.scalars.expr import PYTHON_OPS, Expr, Int, Symbol, bounds, fold, magnitude, symbols_of
@@ -21,12 +22,10 @@ _WIDE = 2**57
 _CLAMP = 2**46
 
 
-class Scalar:
+class Scalar(Operators):
     """An immutable integer expression whose value may be known only at run time."""
 
     __slots__ = ("_spelling", "expr", "scope")
-    __array_ufunc__ = None
-    __array_priority__ = 1000
 
     def __init__(self, expr: Int, scope: Scope | None = None, spelling: Int | None = None) -> None:
         self.expr = expr  # simplified
@@ -101,24 +100,6 @@ class Scalar:
 
     def __abs__(self) -> Scalar:
         return apply("max", self, -self)
-
-    # The binary operators also take tensors and floats, so `ops.methods` supplies them.
-    __add__: Callable[[Any], Any]
-    __radd__: Callable[[Any], Any]
-    __sub__: Callable[[Any], Any]
-    __rsub__: Callable[[Any], Any]
-    __mul__: Callable[[Any], Any]
-    __rmul__: Callable[[Any], Any]
-    __truediv__: Callable[[Any], Any]
-    __rtruediv__: Callable[[Any], Any]
-    __floordiv__: Callable[[Any], Any]
-    __mod__: Callable[[Any], Any]
-    __lt__: Callable[[Any], Any]
-    __le__: Callable[[Any], Any]
-    __gt__: Callable[[Any], Any]
-    __ge__: Callable[[Any], Any]
-    __and__: Callable[[Any], Any]
-    __or__: Callable[[Any], Any]
 
 
 def symbol(name: str, value: int | None = None) -> Scalar:
