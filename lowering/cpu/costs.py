@@ -17,6 +17,7 @@ _CYCLE = 0.33
 _TASK = 60.0  # to claim a tile and set up its loops
 _DRAM_BYTE, _CACHE_BYTE = 0.06, 0.02
 _LAST_CACHE = 16 << 20
+_STREAMING_ROWS = 6  # a product with no more rows waits for memory alone
 _STREAM_START = 512  # bytes' worth of time before a contiguous run streams at full speed
 _CHEAP = {"add", "sub", "mul", "max", "min", "neg", "abs", "select_n", "convert_element_type", "integer_pow"}
 _CYCLES_PER_VECTOR = {
@@ -142,8 +143,11 @@ class CpuModel(CostModel):
         shares = largest.size // depth // (512 if axes[-1] < largest.ndim - 1 else 1)
         if eqn.primitive.name == "reduce" and largest.ndim - 1 in eqn.params["axes"]:
             shares = result.size
-        parts = 4 * self.workers
-        if shares >= parts or 4 * parts * result.nbytes > largest.nbytes:
+        # Arithmetic is shared more evenly in many parts, while bare streaming needs long runs.
+        is_streaming = eqn.primitive.name == "reduce" or math.prod(result.shape[:-1]) <= _STREAMING_ROWS
+        parts = min((4 if is_streaming else 16) * self.workers, largest.nbytes // (4 * result.nbytes))
+        parts -= parts % self.workers if parts > self.workers else 0
+        if shares >= min(parts, 4 * self.workers) or parts < 2:
             return None
         granule = 64 if depth >= 64 * parts else 1
         return -(-depth // (parts * granule)) * granule

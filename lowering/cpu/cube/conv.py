@@ -101,7 +101,7 @@ class _Convolution:
         )
         most_rows = max(context.target.l2_bytes // 2 // row_bytes - self.down.halo, 2 * self.down.halo, 1)
         self.band = math.ceil(shape[2] / math.ceil(shape[2] / most_rows))
-        self.block = choose_registers(self.builder, unit, shape[1] // groups, self.band * self.pitch)
+        self.block = choose_registers(context.target, unit, shape[1] // groups, self.band * self.pitch)
         self.width = self.block.vectors * self.lanes
         self.result_plane = self._plane(shape[2])
 

@@ -12,6 +12,7 @@ from jtile.lowering.cpu import conversions
 from jtile.lowering.cpu.cube.units import Unit
 from jtile.lowering.cpu.llvm import I1, I8, I64, PTR, VOID, Bool, Builder, Int, Value
 from jtile.lowering.cpu.packed import load_vectors
+from jtile.lowering.cpu.target import Target
 
 LINE = 64
 
@@ -46,18 +47,28 @@ class Panel(NamedTuple):
 
 
 class Lookahead(NamedTuple):
-    """Memory that is needed next: runs of `run` bytes, `stride` apart. Each step prefetches `pace` bytes."""
+    """Memory that is needed next: runs of `run` bytes, `stride` apart. Each step prefetches `pace` bytes.
+
+    Several runs can take turns line by line, so that the misses in the TLB for their pages overlap.
+    """
 
     run: int
     stride: int
     pace: int
+    together: int = 1
 
     def prefetch(self, builder: Builder, start: Value, position: Value) -> None:
         count = -(-self.pace // LINE)
         for i in range(count):
             here = position + i * self.pace // count
-            skipped = builder.binary("udiv", here, self.run) * (self.stride - self.run)
-            builder.prefetch(builder.offset(start, I8, here + skipped), locality=2)
+            offset = builder.binary("udiv", here, self.run * self.together) * (
+                self.stride * self.together - self.run
+            )
+            if self.together > 1:
+                turn = builder.binary("urem", builder.binary("udiv", here, LINE), self.together)
+                offset += turn * self.stride
+                here = builder.binary("udiv", here, LINE * self.together) * LINE
+            builder.prefetch(builder.offset(start, I8, here + offset), locality=2)
 
 
 @dataclass(frozen=True)
@@ -193,10 +204,9 @@ class Registers(NamedTuple):
 
 
 def choose_registers(
-    builder: Builder, unit: Unit, rows: int, columns: int, widths: Sequence[int] = range(1, 7)
+    target: Target, unit: Unit, rows: int, columns: int, widths: Sequence[int] = range(1, 7)
 ) -> Registers:
     """The block that covers `rows` by `columns` with the least padding and the fewest loads."""
-    target = builder.target
     needed = -(-columns // unit.lanes(target))
 
     def block(vectors: int) -> Registers:

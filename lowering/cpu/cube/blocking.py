@@ -1,0 +1,105 @@
+"""How a sum of outer products is cut up for the caches.
+
+K is cut into blocks, and each block of B into slabs of a few panels. A panel is one micro-kernel wide and
+stays in L1 while the rows of A pass over it. Meanwhile the next slab is prefetched, in the order in which
+it lies in memory, so B streams from DRAM behind the arithmetic whatever its layout.
+"""
+
+from __future__ import annotations
+
+import math
+
+from jtile.lowering.cpu.cube import staging
+from jtile.lowering.cpu.cube.microkernel import LINE, Lookahead, Panel, choose_registers
+from jtile.lowering.cpu.cube.staging import round_up
+from jtile.lowering.cpu.cube.units import Unit
+from jtile.lowering.cpu.nests import power_of_two_above
+from jtile.lowering.cpu.packed import Packed
+from jtile.lowering.cpu.target import Target
+from jtile.lowering.cpu.tiles import Memory, Tile
+
+PAGE = 4096
+BLOCK_WORDS = 128  # of K: enough to hide a micro-kernel's start and end, while a panel still fits L1
+FEW_ROWS = 4  # with no more rows of A, the memory sets the pace even where B is packed
+
+
+class Blocking:
+    """The sizes for `[rows, K] @ b`: `depth` of K in a block, `slab` columns of it, `width` in a panel."""
+
+    def __init__(self, target: Target, unit: Unit, rows: int, b: Tile) -> None:
+        self.unit, self.lanes, self.b = unit, unit.lanes(target), b
+        self.source = next(iter(staging.sources(b)), None)
+        self.is_transposed = staging.runs_along(b, 0)
+        depth, columns = b.shape
+        # Other widths would straddle packed panels, or the cache lines of an operand that streams.
+        usual = target.registers // 8
+        is_fixed = isinstance(b, Packed) or columns > 4 * usual * self.lanes
+        widths = [min(usual, power_of_two_above(-(-columns // self.lanes)))] if is_fixed else range(1, 7)
+        self.block = choose_registers(target, unit, rows, columns, widths)
+        self.width = self.block.vectors * self.lanes
+        self.passes = -(-rows // self.block.rows)
+        self.direct = self._direct_panel()
+        self.is_one_stream = (
+            isinstance(b, Packed) and self.direct is not None and rows <= FEW_ROWS and self.width >= b.panel
+        )
+        most_depth, most_columns = self._limits()
+        self.depth = _even_share(depth, most_depth, min(most_depth, self.lanes * unit.group))
+        self.slab = _even_share(columns, max(most_columns, self.width), self.width)
+        self.padded_columns = round_up(columns, self.width)
+
+    def _direct_panel(self) -> Panel | None:
+        """How a micro-kernel can read B where it lies."""
+        b, unit = self.b, self.unit
+        if b.shape[1] < self.width:
+            return None
+        if isinstance(b, Memory) and b.strides[1] == 1:
+            return Panel.of(
+                unit, self.lanes, self.width, b.dtype, unit.group, lambda k, n: k * b.strides[0] + n
+            )
+        if isinstance(b, Packed) and (b.row.strides, b.column.strides) == ((1, 0), (0, 1)):
+            depth = max(unit.group, b.group)
+            if b.is_aligned((), depth, self.width):
+                return Panel.of(unit, self.lanes, self.width, b.dtype, depth, b.place)
+        return None
+
+    def _limits(self) -> tuple[int, int]:
+        """The most rows and columns of B in a slab."""
+        source, depth = self.source, BLOCK_WORDS * self.unit.group
+        if source is None or self.is_transposed:
+            return depth, self.width
+        if isinstance(source, Packed):
+            return (32 * depth if self.is_one_stream else depth), source.panel
+        size, columns = source.dtype.itemsize, self.b.shape[1]
+        if self.passes == 1 and columns * size >= PAGE:
+            return 8, columns  # with so little arithmetic only whole pages, a few at a time, keep DRAM busy
+        # Each row may be a page of its own, and all may fall into the same sets of L2. Short runs of
+        # them waste bandwidth, which matters the more the fewer passes there are.
+        is_hungry = self.passes <= 3 and columns * size > PAGE // 4
+        return min(depth, 64 if is_hungry else 128), PAGE // 2 // size
+
+    def lookahead(self, panel: Panel) -> Lookahead | None:
+        """What the micro-kernels that read `panel` must prefetch to cover a slab between them."""
+        source, (depth, columns) = self.source, self.b.shape
+        if source is None or self.is_one_stream or (self.depth >= depth and self.slab >= columns):
+            return None  # the hardware prefetches a single long stream best by itself
+        size = source.dtype.itemsize
+        across, along = (self.slab, self.depth) if self.is_transposed else (self.depth, self.slab)
+        steps = self.slab // self.width * self.passes * self.depth // panel.depth
+        if isinstance(source, Packed):
+            pace = math.ceil(across * along * size / steps)
+            return Lookahead(round_up(across * source.panel * size, LINE), source.panel_stride * size, pace)
+        run, stride = round_up(along * size, LINE), source.strides[self.is_transposed] * size
+        run += LINE if stride % LINE else 0
+        pace = math.ceil(across * run / steps)
+        return Lookahead(run, stride, pace, together=4 if pace >= LINE and run < PAGE < stride else 1)
+
+    def is_ready(self, panel: Panel) -> bool:
+        """Whether a staged copy would be no better than `panel`: whole words, close together."""
+        is_words = all(vector == tuple(range(vector[0], vector[0] + len(vector))) for vector in panel.vectors)
+        is_close = panel.stride * panel.dtype.itemsize <= 8 * LINE
+        return panel.dtype == self.unit.operand and is_words and is_close
+
+
+def _even_share(total: int, most: int, multiple: int) -> int:
+    """The size of equal parts of `total`, as few as `most` allows, rounded up to `multiple`."""
+    return round_up(math.ceil(total / math.ceil(total / most)), multiple)
