@@ -86,13 +86,14 @@ class CpuModel(CostModel):
             _transfer(var, var.aval.shape, ways, problem.memory_order(var)) for var, ways in loads.items()
         )
         moved.update(
-            _transfer(eqn.outvars[0], work_shape(eqn), [problem.cuts[eqn]]) for eqn in problem.roots + gathers
+            _transfer(eqn.outvars[0], _stored(eqn, work_shape(eqn)), [_stored(eqn, problem.cuts[eqn])])
+            for eqn in problem.roots + gathers
         )
         uses = Counter(var for eqn in problem.eqns for var in set(eqn.invars))
         cube = {var for eqn in problem.eqns if tile_op(eqn)[0].unit == "cube" for var in eqn.outvars}
         reread = [(var.aval.shape, cuts) for var, cuts in problem.inputs if uses[var] > 1]
         held = [
-            (work_shape(eqn), problem.cuts[eqn])
+            (_stored(eqn, work_shape(eqn)), _stored(eqn, problem.cuts[eqn]))
             for var, eqn in problem.producers.items()
             if uses[var] > 1 or var in cube
         ]
@@ -160,7 +161,8 @@ def _gathers_rows(eqn: Eqn) -> bool:
     return eqn.primitive.name == "gather" and eqn.invars[1].aval.shape[-1] < eqn.outvars[0].aval.shape[-1]
 
 
-def _stored(eqn: Eqn, work: Shape) -> Shape:
+def _stored(eqn: Eqn, work: tuple) -> tuple:
+    """Of the axes of an op's work, those that one tile's result has."""
     return work[1:] if eqn.primitive.name == "partial" else work
 
 
