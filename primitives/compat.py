@@ -3,10 +3,25 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
 import jax
 from jax.extend import core
+
+_T = TypeVar("_T")
+
+
+class cached_property(Generic[_T]):
+    """As in Python 3.12. In 3.11 each one has a lock, and threads that compile at once deadlock on those."""
+
+    def __init__(self, compute: Callable[[Any], _T]) -> None:
+        self.compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, instance: Any, owner: type | None = None) -> _T:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        return instance.__dict__.setdefault(self.compute.__name__, self.compute(instance))
 
 
 def debug_info(name: str) -> Any:

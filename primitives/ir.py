@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from typing import Any, NamedTuple
 from jax.extend import core, source_info_util
 
 from jtile.primitives import compat
+from jtile.primitives.compat import cached_property
 from jtile.primitives.errors import Line, TraceError, UnsupportedError, user_line
 from jtile.primitives.hints import Hints, current_hints, using_hints
 from jtile.primitives.scalars.expr import Int, Role, Symbol, symbols_of
@@ -123,19 +123,19 @@ class Eqn(core.JaxprEqn):
             self.invars, self.outvars, **{name: changed(x) for name, x in self.params.items()}
         )
 
-    @functools.cached_property
+    @cached_property
     def regions(self) -> list[Region]:
         nested = (value if isinstance(value, tuple) else (value,) for value in self.params.values())
         return [item for items in nested for item in items if isinstance(item, Region)]
 
-    @functools.cached_property
+    @cached_property
     def uses(self) -> Uses:
         regions = self.regions
         variables = dict.fromkeys([*self.invars, *(var for region in regions for var in region.uses.vars)])
         own = symbols_of((*self.params.values(), *(var.aval.ints for var in self.invars)))
         return Uses(tuple(variables), own.union(*(region.uses.symbols for region in regions)))
 
-    @functools.cached_property
+    @cached_property
     def binds(self) -> frozenset[Symbol]:
         return type_symbols(self.outvars) - self.uses.symbols
 
@@ -150,7 +150,7 @@ class Region(core.Jaxpr):
     def __init__(self, invars: Sequence[Var], outvars: Sequence[Var], eqns: Sequence[Eqn]) -> None:
         super().__init__([], list(invars), list(outvars), list(eqns), debug_info=compat.debug_info("region"))
 
-    @functools.cached_property
+    @cached_property
     def uses(self) -> Uses:
         inner = {*self.invars, *(var for eqn in self.eqns for var in eqn.outvars)}
         used = dict.fromkeys([*(var for eqn in self.eqns for var in eqn.uses.vars), *self.outvars])
@@ -158,11 +158,11 @@ class Region(core.Jaxpr):
         symbols = type_symbols(tensors).union(*(eqn.uses.symbols for eqn in self.eqns))
         return Uses(tuple(var for var in used if var not in inner), symbols - self.binds)
 
-    @functools.cached_property
+    @cached_property
     def scalar_params(self) -> list[Var]:
         return [var for var in self.invars if isinstance(var.aval, ScalarType)]
 
-    @functools.cached_property
+    @cached_property
     def binds(self) -> frozenset[Symbol]:
         return type_symbols(self.scalar_params).union(*(eqn.binds for eqn in self.eqns))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path as FilePath
@@ -11,6 +10,7 @@ from typing import Any
 
 from jtile.lowering.backends import choose_backend, home_platform
 from jtile.lowering.pipeline import stages
+from jtile.primitives.compat import cached_property
 from jtile.primitives.errors import Line
 from jtile.primitives.ir import Region
 from jtile.reports import page
@@ -34,7 +34,7 @@ class Explanation:
         self.kernels: tuple[KernelReport, ...] = tuple(kernel_reports(self.lowered, self.backend))
         self.xla_ops: tuple[str, ...] = tuple(glue(self.lowered))
 
-    @functools.cached_property
+    @cached_property
     def listings(self) -> dict[str, Listing]:
         """Each kernel's Pallas code and assembly, by its name."""
         return cpu_listings(self.lowered) if self.backend in ("cpu", "interpret") else {}

@@ -16,6 +16,7 @@ import numpy as np
 
 from jtile.lowering.cpu import access, conversions
 from jtile.lowering.cpu.llvm import I32, I64, Builder, Int, Type, Value, known
+from jtile.primitives.compat import cached_property
 
 Shape = tuple[int, ...]
 Box = tuple[Int, ...]
@@ -95,16 +96,16 @@ class Tile:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @functools.cached_property
+    @cached_property
     def cost(self) -> int:
         """Roughly the instructions per vector, loads apart."""
         return min(sum(operand.cost for operand in self.operands), MAX_COST)
 
-    @functools.cached_property
+    @cached_property
     def depth(self) -> int:
         return 1 + max((operand.depth for operand in self.operands), default=0)
 
-    @functools.cached_property
+    @cached_property
     def buffers(self) -> frozenset[Buffer]:
         """The memory that evaluating this tile reads."""
         return frozenset().union(*(operand.buffers for operand in self.operands))
@@ -228,7 +229,7 @@ class Memory(Affine):
     base: Value
     buffer: Buffer
 
-    @functools.cached_property
+    @cached_property
     def buffers(self) -> frozenset[Buffer]:
         return frozenset([self.buffer])
 
@@ -274,7 +275,7 @@ class Map(Tile):
     def operands(self) -> tuple[Tile, ...]:
         return self.inputs
 
-    @functools.cached_property
+    @cached_property
     def cost(self) -> int:
         return min(self.work + sum(operand.cost for operand in self.inputs), MAX_COST)
 

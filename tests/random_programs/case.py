@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import linecache
 from unittest import mock
 
@@ -13,6 +12,7 @@ import numpy as np
 
 import jtile as jt
 from jtile.lowering.cpu import costs
+from jtile.primitives.compat import cached_property
 from random_programs import model, values
 
 _DTYPES = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16, "f8": ml_dtypes.float8_e5m2}
@@ -42,7 +42,7 @@ class Case:
         exec(compile(self.source, file, "exec"), scope)
         return scope["program"]
 
-    @functools.cached_property
+    @cached_property
     def function(self):
         """The program, for `jt.kernel`. It gives a flat tuple."""
         return self._defined(JTILE_NAMES)
