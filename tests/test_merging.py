@@ -126,3 +126,36 @@ def test_fuse_and_auto_merge_decide_the_kernels(kernel):
     expected = np.maximum(f64(x) / np.sqrt(np.mean(f64(x) ** 2, -1, keepdims=True) + 1e-6) @ w1, 0) @ w2
     for scope in (jt.fuse, lambda: jt.tiles(vec=(8, 16), cube=(16, 16, 32), split_k=2)):
         assert_close(kernel(hinted(scope))(x, w1, w2), expected)
+
+
+def test_a_concatenation_shares_its_producers_kernel(kernel):
+    def rotate(x):
+        a, b = jt.split(jt.exp(x), 2, -1)
+        with jt.tiles(vec=(8, 1024)):
+            return jt.concatenate([a - b, a + b, x], -1)
+
+    assert len(plan(rotate, (4096, 128)).kernels) == 1
+    x = uniform((21, 6))
+    a, b = np.split(np.exp(f64(x)), 2, -1)
+    assert_close(kernel(rotate)(x), np.concatenate([a - b, a + b, x], -1))
+
+
+def test_overlapping_assembles_keep_their_order(kernel):
+    @kernel
+    def twice(x):
+        with jt.tiles(vec=(2, 4)):
+            y = x * 2
+            return jt.assemble(jt.assemble(jt.zeros((12, 8)), y, (0, 0)), -y, (3, 0))
+
+    x = uniform((8, 8))
+    np.testing.assert_array_equal(twice(x), np.concatenate([2 * x[:3], -2 * x, np.zeros((1, 8))]))
+
+
+def test_updating_a_window_from_itself_copies_no_more_than_the_window():
+    update = jt.kernel(lambda x, n: x.at[jt.ds(n, 256)].set(jt.tanh(x[jt.ds(n + 1, 256)])))
+    compiled = (
+        jax.jit(update, donate_argnums=0)
+        .lower(jax.ShapeDtypeStruct((1 << 16, 1024), np.float32), 3)
+        .compile()
+    )
+    assert compiled.memory_analysis().temp_size_in_bytes < 1 << 22

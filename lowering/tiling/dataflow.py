@@ -37,6 +37,12 @@ class Dataflow:
                 pending += [*eqn.uses.vars, *eqn.uses.symbols] if eqn in self.free else []
         return found - self.free
 
+    def base(self, var: Var) -> Var:
+        """The value that `var` is a free view of, or else itself."""
+        while (eqn := self.makers.get(var)) in self.free and eqn and eqn.invars:
+            var = eqn.invars[0]
+        return var
+
     def producers(self, eqn: Eqn) -> set[Eqn]:
         return self.sources([*eqn.uses.vars, *eqn.uses.symbols])
 

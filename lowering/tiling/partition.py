@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Mapping
 
@@ -9,12 +10,14 @@ from jtile.lowering.grid import LAYOUT_OPS, SOURCE_OPS
 from jtile.lowering.tiling.dataflow import Dataflow
 from jtile.lowering.tiling.merge import Group, GroupGraph, merge_scopes, merge_units
 from jtile.lowering.tiling.model import CostModel, Tiling
-from jtile.lowering.tiling.problem import TileProblem, is_tileable, writes_out
+from jtile.lowering.tiling.problem import TileProblem, is_tileable, tiled_operands, writes_out, writes_to
 from jtile.lowering.tiling.split import partial_p, tile_op
-from jtile.primitives.ir import Eqn, Region
+from jtile.primitives.ir import Eqn, Region, Var
 from jtile.primitives.ops.elementwise import map_p
 from jtile.primitives.ops.shapes import broadcast_p, transpose_p
 from jtile.primitives.ops.windows import assemble_p, view_p
+from jtile.primitives.scalars import algebra as al
+from jtile.primitives.scalars.facts import NOTHING
 from jtile.primitives.types import TensorType
 
 _MAX_FUSED_OPS = 128  # keeps the search linear in the size of the program
@@ -28,6 +31,17 @@ def moves_data(eqn: Eqn) -> bool:
         wide = [axis for axis in eqn.params["axes"] if axis is not None and shape[axis] != 1]
         return wide != sorted(wide)
     return eqn.primitive.name not in ("reshape", "full", "empty")
+
+
+def _are_apart(a: Eqn, b: Eqn) -> bool:
+    """Whether two assembles provably write separate windows."""
+    return any(
+        NOTHING.le(al.add(start, extent), after)
+        for first, second in ((a, b), (b, a))
+        for start, extent, after in zip(
+            first.params["offsets"], first.invars[1].aval.valid, second.params["offsets"]
+        )
+    )
 
 
 class Partition:
@@ -72,21 +86,29 @@ class Partition:
         return self.model.finish_time(durations, producers)
 
     def _tiles_together(self, group: Group) -> bool:
-        inside = set(group.ops)
-        for eqn in group.ops:
-            if not is_tileable(eqn):
-                return False
-            for place, var in enumerate(eqn.invars):
-                maker = self.flow.makers.get(var)
-                if maker is None or maker not in inside:
-                    unfinished = bool(self.flow.sources([var]) & inside)
-                else:
-                    unfinished = writes_out(maker) or (eqn.primitive is assemble_p and place == 0)
-                if unfinished:
-                    return False
-        return (
-            all(eqn.primitive is not partial_p for eqn in group.ops) or len(self.flow.outputs(group.ops)) == 1
+        if not all(map(is_tileable, group.ops)):
+            return False
+        inside, made = set(group.ops), {var: eqn for eqn in group.ops for var in eqn.outvars}
+        loaded = [var for eqn in group.ops for var, _ in tiled_operands(eqn)]
+        # A tile cannot use what is whole only after the last tile, nor look past its own part of a value.
+        if any(writes_out(made[var]) if var in made else self.flow.sources([var]) & inside for var in loaded):
+            return False
+        if any(eqn.primitive is partial_p for eqn in group.ops) and len(self.flow.outputs(group.ops)) > 1:
+            return False
+        read = {self.flow.base(var) for var in loaded}
+        return all(self._writes_in_place(eqn, made, read) for eqn in group.ops if eqn.primitive is assemble_p)
+
+    def _writes_in_place(self, eqn: Eqn, made: Mapping[Var, Eqn], read: set[Var]) -> bool:
+        """Whether tiles may do their parts of an `assemble` in any order, and with no copy of its target."""
+        *earlier, _ = chain = writes_to(eqn.outvars[0], made)
+        if chain[0].primitive is not assemble_p:
+            return False
+        target = chain[0].invars[0]
+        unshared = all(
+            self.flow.users[write.outvars[0]] == [after] for write, after in itertools.pairwise(chain)
         )
+        ready = target not in read and self.flow.sources([target]).isdisjoint(made.values())
+        return ready and unshared and all(_are_apart(write, eqn) for write in earlier)
 
     def _place(self, eqn: Eqn) -> None:
         """Puts `eqn` in a group with those of its vector producers with which it runs no slower."""

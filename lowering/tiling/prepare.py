@@ -41,12 +41,11 @@ def stays_outside(eqn: Eqn, model: CostModel) -> bool:
 
 
 def _has_wide_work(region: Region, model: CostModel) -> bool:
-    """Whether `region` holds a step that is worth sharing among workers."""
-    return any(
-        model.serial_time(eqn) > _WORTH_KERNELS * model.thread_time
-        for eqn in region.walk()
-        if (is_tileable(eqn) and eqn.primitive.name not in LAYOUT_OPS) or eqn.params.get("parallel")
-    )
+    """Whether one pass through `region`, or a region in it, holds enough work to share among workers."""
+    shareable = (eqn for eqn in region.eqns if is_tileable(eqn) or eqn.params.get("parallel"))
+    times = [model.serial_time(eqn) for eqn in shareable if eqn.primitive.name not in LAYOUT_OPS]
+    wide = sum(time for time in times if time > model.thread_time / 8) > _WORTH_KERNELS * model.thread_time
+    return wide or any(_has_wide_work(inner, model) for eqn in region.eqns for inner in eqn.regions)
 
 
 def prepare(program: Region, model: CostModel) -> Region:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from jtile.lowering.tiling.split import partial_p, tile_op
 from jtile.primitives.ir import Eqn, Var
@@ -48,6 +48,14 @@ def writes_out(eqn: Eqn) -> bool:
     return eqn.primitive in (assemble_p, partial_p)
 
 
+def writes_to(var: Var, producers: Mapping[Var, Eqn]) -> list[Eqn]:
+    """The equation that makes `var`, after the assembles among `producers` that it builds on."""
+    chain = [producers[var]]
+    while chain[0].primitive is assemble_p and chain[0].invars[0] in producers:
+        chain.insert(0, producers[chain[0].invars[0]])
+    return chain
+
+
 def cut(shape: Shape, cuts: Cuts, tiles: Sequence[int]) -> Shape:
     return tuple(size if axis is None else tiles[axis] for size, axis in zip(shape, cuts))
 
@@ -65,7 +73,7 @@ class TileProblem:
         self.eqns, self.outputs, self.memory_order = eqns, outputs, memory_order
         self.producers = {var: eqn for eqn in eqns for var in eqn.outvars}
         self.operands = {eqn: tiled_operands(eqn) for eqn in eqns}
-        self.roots = [eqn for eqn in eqns if any(var in outputs for var in eqn.outvars)]
+        self.roots = [eqn for eqn in eqns if writes_out(eqn) or any(var in outputs for var in eqn.outvars)]
         self._parent: dict[tuple[Eqn, int], tuple[Eqn, int]] = {}
         whole = self._link_axes()
         classes = {eqn: [self._find((eqn, axis)) for axis in range(len(work_shape(eqn)))] for eqn in eqns}
@@ -109,6 +117,14 @@ class TileProblem:
                     source = (self.producers[var], axis)
                     if to is None:
                         whole.append(source)
-                    elif (old := self._find(source)) != (new := self._find((eqn, to))):
-                        self._parent[new] = old
+                    else:
+                        self._join(source, (eqn, to))
+            if eqn.primitive is assemble_p and (earlier := self.producers.get(eqn.invars[0])):
+                for axis, (size, other) in enumerate(zip(work_shape(eqn), work_shape(earlier))):
+                    if size == other:
+                        self._join((earlier, axis), (eqn, axis))
         return set(map(self._find, whole))
+
+    def _join(self, a: tuple[Eqn, int], b: tuple[Eqn, int]) -> None:
+        if (old := self._find(a)) != (new := self._find(b)):
+            self._parent[new] = old

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from jtile.lowering.tiling.problem import Cuts, TileProblem, cut
+from jtile.lowering.tiling.problem import Cuts, TileProblem, cut, writes_to
 from jtile.lowering.tiling.split import partial_p, tile_op
 from jtile.primitives.control.loop import build_loop
 from jtile.primitives.errors import at_line
@@ -24,15 +24,15 @@ class TileLoops:
 
     def __init__(self, problem: TileProblem, tiles: Sequence[int], rewriter: Rewriter) -> None:
         self.problem, self.tiles, self.rewriter = problem, tiles, rewriter
-        self.outputs = [(problem.producers[var], var) for var in problem.outputs]
+        self.outputs = [(writes_to(var, problem.producers), var) for var in problem.outputs]
 
     def buffers(self) -> list[Var]:
         """The memory that the outputs go to."""
         return [
-            self.rewriter.var(eqn.invars[0])
-            if eqn.primitive is assemble_p
+            self.rewriter.var(writes[0].invars[0])
+            if writes[0].primitive is assemble_p
             else empty_like(var.aval.with_ints(self.rewriter.ints(var.aval.valid)))
-            for eqn, var in self.outputs
+            for writes, var in self.outputs
         ]
 
     def emit(self, buffers: Sequence[Var], counters: tuple[Int, ...] = ()) -> Sequence[Var]:
@@ -41,7 +41,7 @@ class TileLoops:
         if self.tiles[axis] >= self.problem.sizes[axis]:
             return self.emit(buffers, (*counters, 0))
         extent = al.maximum(
-            *(self._box(eqn, var)[self.problem.cuts[eqn].index(axis)] for eqn, var in self.outputs)
+            *(self._box(eqn)[self.problem.cuts[eqn].index(axis)] for eqn in self.problem.roots)
         )
         return build_loop(
             al.cdiv(extent, self.tiles[axis]),
@@ -51,9 +51,9 @@ class TileLoops:
             reason="tiles",
         )
 
-    def _box(self, eqn: Eqn, var: Var) -> Box:
+    def _box(self, eqn: Eqn) -> Box:
         """The part of the work shape of `eqn` that reaches its result."""
-        box = var.aval.valid
+        box = eqn.outvars[0].aval.valid
         if eqn.primitive is assemble_p:
             box = written_box(eqn.invars[0].aval, eqn.invars[1].aval, eqn.params["offsets"])
         elif eqn.primitive is partial_p:
@@ -79,10 +79,14 @@ class TileLoops:
                 made.update(
                     zip(eqn.outvars, operands if eqn.primitive is assemble_p else self._apply(eqn, operands))
                 )
-        return [
-            self._store(eqn, var, buffer, made[var], counters)
-            for (eqn, var), buffer in zip(self.outputs, buffers)
-        ]
+        stored = []
+        for (writes, var), buffer in zip(self.outputs, buffers):
+            for eqn in writes:
+                buffer = self._store(
+                    eqn, buffer, made[var if var in eqn.outvars else eqn.outvars[0]], counters
+                )
+            stored.append(buffer)
+        return stored
 
     def _apply(self, eqn: Eqn, operands: Sequence[Var]) -> list[Var]:
         op, params = tile_op(eqn)
@@ -91,7 +95,7 @@ class TileLoops:
             params["shape"] = cut(params["shape"], self.problem.cuts[eqn], self.tiles)
         return op.emit(*operands, **params)
 
-    def _store(self, eqn: Eqn, var: Var, buffer: Var, tile: Var, counters: Sequence[Int]) -> Var:
+    def _store(self, eqn: Eqn, buffer: Var, tile: Var, counters: Sequence[Int]) -> Var:
         cuts = self.problem.cuts[eqn]
         offsets = self._offsets(cuts, counters)
         if eqn.primitive is partial_p:
@@ -100,6 +104,6 @@ class TileLoops:
         if eqn.primitive is not assemble_p:
             return assemble_p(buffer, tile, offsets=offsets, add=False)
         # A tile may overhang the source, and here the destination would not clip it.
-        inside = window(tile, tile.aval.shape, valid=tuple(map(al.sub, self._box(eqn, var), offsets)))
+        inside = window(tile, tile.aval.shape, valid=tuple(map(al.sub, self._box(eqn), offsets)))
         moved = tuple(map(al.add, self.rewriter.ints(eqn.params["offsets"]), offsets))
         return assemble_p(buffer, inside, offsets=moved, add=eqn.params["add"])
