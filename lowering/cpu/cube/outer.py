@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 from jtile.lowering.cpu.context import Context
 from jtile.lowering.cpu.cube import staging
@@ -24,10 +25,9 @@ class OuterProduct:
         self.padded_columns = self.plan.padded_columns
 
     def emit(self, c: Memory) -> None:
-        builder, plan, (depth, columns) = self.builder, self.plan, self.b.box
+        builder, plan, columns = self.builder, self.plan, self.b.box[1]
 
-        def k_block(k: Int) -> None:
-            extent = _piece(builder, depth, k, plan.depth)
+        def k_block(k: Int, extent: Int) -> None:
             a = self._stage_a(self.a.window((0, k), (self.a.shape[0], plan.depth), (self.a.box[0], extent)))
 
             def slab(first: Int) -> None:
@@ -43,9 +43,32 @@ class OuterProduct:
 
             builder.loop(0, columns if plan.slab < self.b.shape[1] else 1, slab, step=plan.slab)
 
-        # An empty K still takes one trip, which writes the zeros.
+        self._for_each_block(k_block)
+
+    def _for_each_block(self, k_block: Callable[[Int, Int], None]) -> None:
+        """Calls `k_block(start, extent)` along K; at least once, since an empty K must still write its zeros."""
+        builder, plan, depth = self.builder, self.plan, self.b.box[0]
+        # A part of a word cannot be read in place, so it makes a block of its own.
+        step = plan.direct.depth if plan.direct else 1
+        if multiple_of(depth) % step == 0:
+            stop = depth if plan.depth < self.b.shape[0] else 1
+            builder.loop(
+                0,
+                builder.maximum(stop, 1),
+                lambda k: k_block(k, _piece(builder, depth, k, plan.depth)),
+                step=plan.depth,
+            )
+            return
+        whole = depth // step * step
+
+        def block_or_rest(k: Int) -> None:
+            extent = builder.select(
+                builder.compare("<", k, whole), _piece(builder, whole, k, plan.depth), depth - whole
+            )
+            k_block(builder.minimum(k, whole), known(extent))
+
         builder.loop(
-            0, builder.maximum(depth, 1) if plan.depth < self.b.shape[0] else 1, k_block, step=plan.depth
+            0, builder.maximum(round_up(whole, plan.depth) + depth - whole, 1), block_or_rest, step=plan.depth
         )
 
     def _next_slab(self, k: Int, first: Int) -> Value | None:
@@ -134,7 +157,7 @@ class OuterProduct:
 
 def _piece(builder: Builder, extent: Int, start: Int, size: int) -> Int:
     """How much of `extent` lies in the `size` places from `start`, a multiple of it, on."""
-    if isinstance(extent, int) and extent % size == 0:
+    if isinstance(extent, int) and extent > 0 and extent % size == 0:
         return size
     return builder.minimum(extent - start, size)
 
