@@ -11,7 +11,7 @@ import math
 
 from jtile.lowering.cpu.cube import staging
 from jtile.lowering.cpu.cube.microkernel import LINE, Lookahead, Panel, choose_registers
-from jtile.lowering.cpu.cube.staging import round_up
+from jtile.lowering.cpu.cube.staging import even_share, round_up
 from jtile.lowering.cpu.cube.units import Unit
 from jtile.lowering.cpu.nests import power_of_two_above
 from jtile.lowering.cpu.packed import Packed
@@ -43,8 +43,8 @@ class Blocking:
             isinstance(b, Packed) and self.direct is not None and rows <= FEW_ROWS and self.width >= b.panel
         )
         most_depth, most_columns = self._limits()
-        self.depth = _even_share(depth, most_depth, min(most_depth, self.lanes * unit.group))
-        self.slab = _even_share(columns, max(most_columns, self.width), self.width)
+        self.depth = even_share(depth, most_depth, min(most_depth, self.lanes * unit.group))
+        self.slab = even_share(columns, max(most_columns, self.width), self.width)
         self.padded_columns = round_up(columns, self.width)
 
     def _direct_panel(self) -> Panel | None:
@@ -94,12 +94,7 @@ class Blocking:
         return Lookahead(run, stride, pace, together=4 if pace >= LINE and run < PAGE < stride else 1)
 
     def is_ready(self, panel: Panel) -> bool:
-        """Whether a staged copy would be no better than `panel`: whole words, close together."""
+        """Whether a staged copy would be no better than `panel`: words close together, seldom converted."""
         is_words = all(vector == tuple(range(vector[0], vector[0] + len(vector))) for vector in panel.vectors)
         is_close = panel.stride * panel.dtype.itemsize <= 8 * LINE
-        return panel.dtype == self.unit.operand and is_words and is_close
-
-
-def _even_share(total: int, most: int, multiple: int) -> int:
-    """The size of equal parts of `total`, as few as `most` allows, rounded up to `multiple`."""
-    return round_up(math.ceil(total / math.ceil(total / most)), multiple)
+        return is_words and is_close and (panel.dtype == self.unit.operand or self.passes <= 3)

@@ -9,12 +9,13 @@ import numpy as np
 
 from jtile.lowering.cpu import conversions
 from jtile.lowering.cpu.context import Context
-from jtile.lowering.cpu.cube import inner, staging
+from jtile.lowering.cpu.cube import inner
 from jtile.lowering.cpu.cube.inner import InnerProduct
 from jtile.lowering.cpu.cube.outer import OuterProduct
 from jtile.lowering.cpu.cube.units import choose_unit
 from jtile.lowering.cpu.llvm import Int, known
 from jtile.lowering.cpu.nests import bound, collapse, nest, store
+from jtile.lowering.cpu.target import Target
 from jtile.lowering.cpu.tiles import Memory, Splat, Tile, leaves, nonempty
 
 
@@ -31,13 +32,24 @@ def emit_dot(context: Context, a: Tile, b: Tile, box: Sequence[Int], accumulator
         return result
     a = _tight(a.broadcast((*shape[:-1], a.shape[-1]), (*box[:-1], depth)))
     b = _tight(b.broadcast((*batch, *b.shape[-2:]), (*box[:-2], depth, box[-1])))
-    if b.shape[-1] <= inner.MAX_ROWS < a.shape[-2] and a.shape[-1] >= context.target.lanes:
-        # Vectors along so short an N would be mostly padding.
+    if _is_better_swapped(context.target, a, b):
         swap = (*range(len(batch)), len(batch) + 1, len(batch))
         result = _multiply(context, b.transpose(swap), a.transpose(swap), accumulator).transpose(swap)
     else:
         result = _multiply(context, a, b, accumulator)
     return result.window((), shape, box)
+
+
+def _is_better_swapped(target: Target, a: Tile, b: Tile) -> bool:
+    """Whether to compute the transposed product, in which A streams and fills the vectors."""
+    rank, (rows, depth), columns = len(a.shape), a.shape[-2:], b.shape[-1]
+    if columns <= 4:
+        return rows > 4 and depth >= target.lanes
+    return (
+        rows >= 4 * columns
+        and depth >= 512
+        and inner.suits(target, columns, a.transpose((rank - 1, rank - 2)))
+    )
 
 
 def _tight(tile: Tile) -> Tile:
@@ -51,9 +63,7 @@ def _multiply(context: Context, a: Tile, b: Tile, accumulator: np.dtype) -> Memo
     loops = _batch_rank(a, b)
     right = b.transpose((rank - 2, rank - 1))
     rows = math.prod(a.shape[loops:-1])
-    is_inner = (
-        rows <= inner.MAX_ROWS and staging.runs_along(right, 0) and right.shape[0] >= context.target.lanes
-    )
+    is_inner = inner.suits(context.target, rows, right)
     unit = choose_unit(context.target, a.dtype, b.dtype, accumulator, biased=not is_inner)
 
     def plan(index: Sequence[Int]) -> InnerProduct | OuterProduct:

@@ -9,7 +9,7 @@ from jtile.lowering.cpu.context import Context
 from jtile.lowering.cpu.cube import staging
 from jtile.lowering.cpu.cube.blocking import Blocking
 from jtile.lowering.cpu.cube.microkernel import MicroKernel, Panel, row_blocks
-from jtile.lowering.cpu.cube.staging import round_up
+from jtile.lowering.cpu.cube.staging import piece, round_up
 from jtile.lowering.cpu.cube.units import Unit
 from jtile.lowering.cpu.llvm import Builder, Int, Value, known, multiple_of
 from jtile.lowering.cpu.packed import Packed
@@ -34,7 +34,7 @@ class OuterProduct:
                 ahead = self._next_slab(k, first)
 
                 def panel(n: Int) -> None:
-                    box = extent, _piece(builder, columns, n, plan.width)
+                    box = extent, piece(builder, columns, n, plan.width)
                     b = self.b.window((k, n), (plan.depth, plan.width), box)
                     calls_before = (n - first) // plan.width * plan.passes
                     self._panel(a, b, c.window((0, n), (c.shape[0], plan.width)), k, ahead, calls_before)
@@ -46,7 +46,7 @@ class OuterProduct:
         self._for_each_block(k_block)
 
     def _for_each_block(self, k_block: Callable[[Int, Int], None]) -> None:
-        """Calls `k_block(start, extent)` along K; at least once, since an empty K must still write its zeros."""
+        """Calls `k_block(start, extent)` along K; at least once, since an empty K gives zeros."""
         builder, plan, depth = self.builder, self.plan, self.b.box[0]
         # A part of a word cannot be read in place, so it makes a block of its own.
         step = plan.direct.depth if plan.direct else 1
@@ -55,7 +55,7 @@ class OuterProduct:
             builder.loop(
                 0,
                 builder.maximum(stop, 1),
-                lambda k: k_block(k, _piece(builder, depth, k, plan.depth)),
+                lambda k: k_block(k, piece(builder, depth, k, plan.depth)),
                 step=plan.depth,
             )
             return
@@ -63,7 +63,7 @@ class OuterProduct:
 
         def block_or_rest(k: Int) -> None:
             extent = builder.select(
-                builder.compare("<", k, whole), _piece(builder, whole, k, plan.depth), depth - whole
+                builder.compare("<", k, whole), piece(builder, whole, k, plan.depth), depth - whole
             )
             k_block(builder.minimum(k, whole), known(extent))
 
@@ -153,13 +153,6 @@ class OuterProduct:
             is_whole & builder.compare(">=", a.box[0], rows), stage_while_multiplying, stage
         )
         sweep(staged, words.base, known(done))
-
-
-def _piece(builder: Builder, extent: Int, start: Int, size: int) -> Int:
-    """How much of `extent` lies in the `size` places from `start`, a multiple of it, on."""
-    if isinstance(extent, int) and extent > 0 and extent % size == 0:
-        return size
-    return builder.minimum(extent - start, size)
 
 
 def _divides(builder: Builder, divisor: int, extent: Int) -> Value:

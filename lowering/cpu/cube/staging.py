@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import TypeVar
 
@@ -18,6 +19,18 @@ Size = TypeVar("Size", int, Value, Int)
 
 def round_up(n: Size, multiple: int) -> Size:
     return (n + (multiple - 1)) // multiple * multiple
+
+
+def even_share(total: int, most: int, multiple: int) -> int:
+    """The size of equal parts of `total`, as few as `most` allows, rounded up to `multiple`."""
+    return round_up(math.ceil(total / math.ceil(total / most)), multiple)
+
+
+def piece(builder: Builder, extent: Int, start: Int, size: int) -> Int:
+    """How much of `extent` lies in the `size` places from `start`, a multiple of it, on."""
+    if isinstance(extent, int) and extent > 0 and extent % size == 0:
+        return size
+    return builder.minimum(extent - start, size)
 
 
 def sources(tile: Tile) -> list[Memory | Packed]:
