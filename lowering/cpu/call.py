@@ -22,6 +22,7 @@ from jtile.primitives.errors import UnsupportedError
 MIN_PARALLEL_ELEMENTS = 1 << 16  # below this, waking another thread costs more than it saves
 
 
+@functools.wraps(pl.pallas_call, assigned=(), updated=())  # for its signature
 def pallas_call(kernel: Callable[..., None], out_shape: Any, **options: Any) -> Callable[..., Any]:
     """`pl.pallas_call`, with the same options, compiled to vector code for the CPU.
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jtile.lowering.cpu.emitter import Emitter, Rule, buffers_of
+from jtile.lowering.cpu.emitter import CHEAP, Emitter, Rule, buffers_of
 from jtile.lowering.cpu.llvm import Int, Value
 from jtile.lowering.cpu.nests import materialise, store
 from jtile.lowering.cpu.ops.pointwise import as_index, convert, index_tile
@@ -52,8 +52,13 @@ class Slots:
 
 
 def _invariants(emitter: Emitter, tiles: Sequence[Tile]) -> list[Tile]:
-    """Values that a loop uses on every trip, evaluated before it."""
-    return [materialise(emitter, tile) if tile.cost else tile for tile in tiles]
+    """A loop's constants, evaluated before it unless they are cheap and would leave the cache."""
+
+    def is_worth_keeping(tile: Tile) -> bool:
+        fits = tile.size * tile.dtype.itemsize <= emitter.target.l2_bytes // 2
+        return tile.cost > (0 if fits else CHEAP)
+
+    return [materialise(emitter, tile) if is_worth_keeping(tile) else tile for tile in tiles]
 
 
 def _cond(emitter: Emitter, step: Step, which: Tile, *operands: Tile) -> list[Tile]:
