@@ -15,18 +15,18 @@ def tiny_call():
     return Workload(Call(jt.kernel(lambda x: x + 1), x), {"xla": xla(lambda x: x + 1, x)})
 
 
-def sequential_loop(trips):
+def sequential_loop(trips, width):
     """A recurrence over the rows of a small table."""
 
     def in_jtile(table, n):
         return jt.loop(
-            0, n, lambda i, h: jt.maximum(0.5 * h + jt.view(table, (1, 16), (i % 64, 0)), 0.1), table[:1]
+            0, n, lambda i, h: jt.maximum(0.5 * h + jt.view(table, (1, width), (i % 64, 0)), 0.1), table[:1]
         )
 
     def in_jax(table, n):
         return jax.lax.fori_loop(0, n, lambda i, h: jnp.maximum(0.5 * h + table[i % 64], 0.1), table[:1])
 
-    args = uniform((64, 16)), jnp.int32(trips)
+    args = uniform((64, width)), jnp.int32(trips)
     return Workload(Call(jt.kernel(in_jtile), *args), {"xla": xla(in_jax, *args)})
 
 
@@ -77,7 +77,10 @@ def compilation(program, count, unit, *args):
 
 ROWS = [
     Row("cost/a call to a tiny kernel", tiny_call, (), [within(2, "xla")]),
-    Row("cost/100,000 sequential trips", sequential_loop, (100_000,), [faster(2)]),
+    *(
+        Row(f"cost/100,000 sequential trips of {n}", sequential_loop, (100_000, n), [faster(2)])
+        for n in (16, 128, 1024)
+    ),
     Row(
         "cost/10,000 trips into 64 MB", trips_into_a_large_tensor, (10_000,), [within(1.2, "1/1024 the size")]
     ),

@@ -189,12 +189,13 @@ class Builder:
         self.in_scope: ChainMap[Hashable, Any] = ChainMap()  # what dominates the insertion point
         attributes = "noinline #0" if linkage else "#0"
         self._header = f"define {linkage} {result} @{name}({', '.join(map(str, self.args))}) {attributes} {{"
-        self._lines = ["entry:"]
+        self._locals: list[str] = []
+        self._lines: list[str] = []
         self._block = "entry"
         self._ids = itertools.count()
 
     def __str__(self) -> str:
-        return "\n".join([self._header, *self._lines, "}"])
+        return "\n".join([self._header, "entry:", *self._locals, *self._lines, "}"])
 
     # Instructions and constants
 
@@ -347,6 +348,11 @@ class Builder:
         return self.compare("!=", self.bitcast(mask, Type(f"i{mask.lanes}")), 0)
 
     # Memory. Offsets count elements, and nothing is assumed of alignment.
+
+    def local(self, size: int) -> Value:
+        """`size` bytes of the stack, which LLVM keeps in registers if every access to them is constant."""
+        self._locals.append(f"  %local{len(self._locals)} = alloca [{size} x i8], align 64")
+        return Value(PTR, f"%local{len(self._locals) - 1}", self)
 
     def offset(self, pointer: Value, element: Type, count: Int) -> Value:
         """`pointer` advanced by `count` scalars; a vector of counts gives a vector of pointers."""

@@ -23,6 +23,7 @@ from jtile.lowering.cpu.tiles import (
 from jtile.lowering.cpu.transposes import copy_transposed
 
 Body = Callable[..., Sequence[Operand] | None]
+LOCAL_VECTORS = 8  # a loop carries an array of so many vectors in registers
 COSTLY = 48  # a body of this many instructions hides the cost of a mask, and is worth emitting only once
 
 
@@ -128,7 +129,13 @@ def sweep(builder: Builder, tiles: Sequence[Tile], body: Callable[[Point], None]
     lanes = lanes_along(builder, last, *tiles)
     masked = builder.target.has_avx512 and sum(tile.cost for tile in tiles) > COSTLY
 
+    is_local = any(buffer.is_local for tile in tiles for buffer in tile.buffers)
+
     def row(index: tuple[Int, ...]) -> None:
+        if is_local and not masked and isinstance(width, int) and width <= LOCAL_VECTORS * lanes:
+            for i in range(0, width, lanes):
+                body(Point((*index, i), last, lanes, width - i if width - i < lanes else None))
+            return
         chunks(
             builder,
             width,

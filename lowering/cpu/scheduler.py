@@ -171,7 +171,7 @@ def _data_pointers(b: Builder, frame: Value) -> tuple[Value, Value]:
 
 def _threads(b: Builder, frame: Value) -> Value:
     """The size of XLA's pool, or 1 if it has none."""
-    threads = b.emit(PTR, "alloca i64")
+    threads = b.local(8)
     b.store(b.value(1), threads)
     context = _get(b, frame, ffi.CallFrame.ctx)
     _destroy(b, frame, _api(b, frame, "ThreadPool_NumThreads", PTR, ctx=context, num_threads=threads))
@@ -191,7 +191,7 @@ def _destroy(b: Builder, frame: Value, error: Value) -> None:
 
 def _api(b: Builder, frame: Value, name: str, result: Type, **fields: Value) -> Value:
     struct = getattr(ffi, f"{name}_Args")
-    arguments = b.emit(PTR, f"alloca [{ctypes.sizeof(struct)} x i8], align 8")
+    arguments = b.local(ctypes.sizeof(struct))
     _fill(b, arguments, struct, struct_size=ctypes.sizeof(struct), extension_start=0, **fields)
     return _call(b, _get(b, _get(b, frame, ffi.CallFrame.api), getattr(ffi.Api, name)), result, arguments)
 

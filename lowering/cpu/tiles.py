@@ -64,6 +64,7 @@ class Buffer:
 
     start: int = 0
     stop: int = 0
+    is_local: bool = False  # on the stack, and so in registers if every access is at a constant offset
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,19 +11,25 @@ import numpy as np
 
 from jtile.lowering.cpu.emitter import CHEAP, Emitter, Rule, buffers_of
 from jtile.lowering.cpu.llvm import Int, Value
-from jtile.lowering.cpu.nests import materialise, store
+from jtile.lowering.cpu.nests import LOCAL_VECTORS, materialise, store
 from jtile.lowering.cpu.ops.pointwise import as_index, convert, index_tile
 from jtile.lowering.cpu.program import Name, Step
-from jtile.lowering.cpu.tiles import Memory, Splat, Tile, scalar
+from jtile.lowering.cpu.tiles import Buffer, Memory, Splat, Tile, dense, scalar
 from jtile.primitives import compat
 
 
 class Slots:
     """The places where values wait while control passes between blocks."""
 
-    def __init__(self, emitter: Emitter, names: Sequence[Name]) -> None:
-        self.emitter, self.names = emitter, names
-        self.memories = [None if np.prod(n.shape) == 1 else emitter.allocate(n.shape, n.dtype) for n in names]
+    def __init__(self, emitter: Emitter, names: Sequence[Name], in_loop: bool = False) -> None:
+        self.emitter, self.names, self.in_loop = emitter, names, in_loop
+        self.memories = [None if np.prod(name.shape) == 1 else self._memory(name) for name in names]
+
+    def _memory(self, name: Name) -> Memory:
+        builder, size = self.emitter.builder, math.prod(name.shape) * name.dtype.itemsize
+        if self.in_loop and size <= LOCAL_VECTORS * 4 * builder.target.lanes:
+            return dense(name.shape, name.dtype, builder.local(size), Buffer(is_local=True))
+        return self.emitter.allocate(name.shape, name.dtype)
 
     def put(self, tiles: Sequence[Tile]) -> list[Value]:
         """Stores the arrays, and gives the scalars. The tiles may read the slots' old contents."""
@@ -77,7 +84,7 @@ def _cond(emitter: Emitter, step: Step, which: Tile, *operands: Tile) -> list[Ti
 
 
 def _while(emitter: Emitter, step: Step, *operands: Tile) -> list[Tile]:
-    params, slots = step.params, Slots(emitter, step.outputs)
+    params, slots = step.params, Slots(emitter, step.outputs, in_loop=True)
     split, count = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
     constants = _invariants(emitter, operands[:count])
 
@@ -95,7 +102,10 @@ def _while(emitter: Emitter, step: Step, *operands: Tile) -> list[Tile]:
 
 def _scan(emitter: Emitter, step: Step, *operands: Tile) -> list[Tile]:
     length, (split, count) = step.params["length"], compat.scan_counts(step.params)
-    constants, slots = _invariants(emitter, operands[:split]), Slots(emitter, step.outputs[:count])
+    constants, slots = (
+        _invariants(emitter, operands[:split]),
+        Slots(emitter, step.outputs[:count], in_loop=True),
+    )
     stacks = [emitter.allocate(name.shape, name.dtype) for name in step.outputs[count:]]
 
     def row(tile: Any, i: Int) -> Any:
