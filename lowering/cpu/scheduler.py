@@ -3,6 +3,9 @@
 A helper thread may start late, even after the call has returned. So the job lives on the heap with a
 reference count, a thread touches the call's buffers only after it has claimed a task, and the caller works
 too and waits for tasks, never for helpers.
+
+The tasks are cut into one range per worker. A core starts on the same range every time, so it finds the
+data that it last touched in its own cache, and then helps with the others' ranges.
 """
 
 from __future__ import annotations
@@ -18,7 +21,8 @@ from jtile.lowering.cpu.target import Target
 ALIGNMENT = 64
 ATTRIBUTES = ("code", "launch", "needs")  # XLA sorts them by name
 _BUCKETS = 1024
-_CLAIMS_PER_WORKER = 8  # a claim takes this fraction of one worker's share of the remaining tasks
+_CLAIMS_PER_RANGE = 8  # a claim takes this fraction of what is left of a range
+_CURSOR_BYTES = 128  # each range's cursor has cache lines of its own, after the job
 _SPINS_BEFORE_YIELD = 20_000
 
 
@@ -38,8 +42,8 @@ class _Job(Structure):
     _fields_ = tuple(
         (name, c_int64)
         for name in (
-            *("claimed", "finished", "references", "started_helpers"),  # these four change, atomically
-            *("count", "claim_divisor", "tile", "buffers", "scratch", "scratch_bytes"),
+            *("finished", "references", "started_helpers"),  # these change, atomically
+            *("count", "workers", "tile", "buffers", "scratch", "scratch_bytes"),
         )
     )
 
@@ -53,6 +57,7 @@ def scheduler_module(target: Target) -> Module:
         malloc="declare ptr @malloc(i64)",
         free="declare void @free(ptr)",
         sched_yield="declare i32 @sched_yield()",
+        sched_getcpu="declare i32 @sched_getcpu()",
     )
     for name, result, parameters, body in (
         ("publish", VOID, [PTR], _publish),
@@ -89,9 +94,10 @@ def _execute(b: Builder, frame: Value) -> Value:
         b.loop(0, count, lambda task: _run_task(b, tile, buffers, scratch, task))
 
     def together() -> None:
-        job = b.call("malloc", PTR, b.value(ctypes.sizeof(_Job)))
-        _fill(b, job, _Job, claimed=0, finished=0, references=workers, started_helpers=0, count=count)
-        _fill(b, job, _Job, claim_divisor=workers * _CLAIMS_PER_WORKER, tile=tile, buffers=buffers)
+        job = b.call("malloc", PTR, b.value((workers + 1) * _CURSOR_BYTES))
+        b.loop(0, workers, lambda part: b.store(b.value(part * count // workers), _cursor(b, job, part)))
+        _fill(b, job, _Job, finished=0, references=workers, started_helpers=0, count=count)
+        _fill(b, job, _Job, workers=workers, tile=tile, buffers=buffers)
         _fill(b, job, _Job, scratch=scratch, scratch_bytes=_get(b, launch, Launch.scratch_bytes, I64))
         b.loop(1, workers, lambda _: _schedule_helper(b, frame, job))
         _wait(b, job, count - b.call("work", I64, job, b.value(0)))
@@ -102,22 +108,33 @@ def _execute(b: Builder, frame: Value) -> Value:
 
 
 def _work(b: Builder, job: Value, worker: Value) -> Value:
-    """Runs tasks until none is left, and counts them. Claims shrink as the end nears, to finish evenly."""
-    count, divisor = _get(b, job, _Job.count, I64), _get(b, job, _Job.claim_divisor, I64)
+    """Runs tasks until none is left, and counts them. Claims shrink as a range ends, to finish evenly."""
+    count, workers = _get(b, job, _Job.count, I64), _get(b, job, _Job.workers, I64)
     tile, buffers = _get(b, job, _Job.tile), _get(b, job, _Job.buffers)
     scratch = b.offset(_get(b, job, _Job.scratch), I8, worker * _get(b, job, _Job.scratch_bytes, I64))
+    home = b.cast("zext", b.call("sched_getcpu", I32), I64) if "linux" in b.target.triple else worker
 
-    def claim(position: Operand) -> list[Operand]:
-        size = b.maximum((count - position) // divisor, 1)
-        start = _atomic_add(b, _field(b, job, _Job.claimed), size, "monotonic")
-        return [start, b.minimum(start + size, count)]
+    def drain(turn: Value, done_before: Value) -> list[Operand]:
+        part = (home + turn) % workers
+        cursor, end = _cursor(b, job, part), (part + 1) * count // workers
 
-    def run(start: Value, stop: Value, done: Value) -> list[Operand]:
-        b.loop(start, stop, lambda task: _run_task(b, tile, buffers, scratch, task))
-        return [*claim(stop), done + stop - start]
+        def claim(position: Operand) -> list[Operand]:
+            size = b.maximum((end - position) // _CLAIMS_PER_RANGE, 1)
+            start = _atomic_add(b, cursor, size, "monotonic")
+            return [start, b.minimum(start + size, end)]
 
-    first = claim(b.emit(I64, f"load atomic i64, {_field(b, job, _Job.claimed)} monotonic, align 8"))
-    return b.while_loop(lambda start, *_: b.compare("<", start, count), run, [*first, 0])[2]
+        def run(start: Value, stop: Value, done: Value) -> list[Operand]:
+            b.loop(start, stop, lambda task: _run_task(b, tile, buffers, scratch, task))
+            return [*claim(stop), done + stop - start]
+
+        first = claim(b.emit(I64, f"load atomic i64, {cursor} monotonic, align 8"))
+        return [b.while_loop(lambda start, *_: b.compare("<", start, end), run, [*first, done_before])[2]]
+
+    return b.loop(0, workers, drain, [0])[0]
+
+
+def _cursor(b: Builder, job: Value, part: Operand) -> Value:
+    return b.offset(job, I8, (part + 1) * _CURSOR_BYTES)
 
 
 def _help(b: Builder, job: Value) -> None:
