@@ -23,6 +23,7 @@ from jtile.primitives.ir import fuse
 from jtile.primitives.ops.indexing import ds
 from jtile.primitives.ops.packing import Packed
 from jtile.primitives.ops.softmax import SoftmaxState
+from jtile.primitives.ops.windows import check
 from jtile.primitives.scalars.scalar import Scalar, symbol
 from jtile.primitives.tensor import Tensor
 from jtile.program import Program

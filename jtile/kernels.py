@@ -15,6 +15,8 @@ from jtile.arguments import Parameter, require_argument
 from jtile.call import kernel_p
 from jtile.gradient import WithGradient
 from jtile.lowering.backends import require_backend
+from jtile.lowering.checker import raise_failed_check
+from jtile.primitives.checks import checking, has_checks, is_checking
 from jtile.primitives.errors import ArgumentError, DTypeError
 from jtile.primitives.ir import Region, is_tracing
 from jtile.primitives.ops.packing import Packed, unpack
@@ -42,6 +44,7 @@ class Kernel:
             raise DTypeError(f"kernel takes a function, but got {fn!r}; options go by keyword")
         functools.update_wrapper(self, fn, updated=())
         self.fn, self.backend, self.check = fn, require_backend(backend), bool(check)
+        self._may_fail = self.check  # or some kernel that it calls is checked
         self.revise = revise  # how `jt.tune` adds its hints
         self.name: str = getattr(fn, "__name__", "kernel")
         self.signature = inspect.signature(fn)
@@ -63,7 +66,9 @@ class Kernel:
 
     def _stage(self, /, *args: Any, **kwargs: Any) -> Any:
         traced, arrays = self._trace(args, kwargs)
-        options = {"backend": self.backend, "name": self.name, "check": self.check}
+        check = self.check or has_checks(traced.program)
+        self._may_fail |= check
+        options = {"backend": self.backend, "name": self.name, "check": check}
         results = kernel_p.bind(*arrays, *traced.captured, program=traced.program, **options)
         return jax.tree.unflatten(traced.results, results)
 
@@ -90,8 +95,10 @@ class Kernel:
         if is_tracing():
             return self._apply(*self._split(args, kwargs))
         try:
-            return self._jitted(*args, **kwargs)
-        except (TypeError, ValueError, OverflowError):
+            results = self._jitted(*args, **kwargs)
+            return jax.block_until_ready(results) if self._may_fail else results
+        except (TypeError, ValueError, OverflowError, jax.errors.JaxRuntimeError) as error:
+            raise_failed_check(error)
             self._validate(args, kwargs)
             raise
 
@@ -100,7 +107,8 @@ class Kernel:
         self._validate(args, kwargs)
         traced, _ = self._trace(args, kwargs)
         parameters = Parameter.of_call(self._split(args, kwargs)[0], self.static_argnames)
-        return Program(self.name, parameters, traced, jax.config.jax_enable_x64, self.backend, self.check)
+        check = self.check or has_checks(traced.program)
+        return Program(self.name, parameters, traced, jax.config.jax_enable_x64, self.backend, check)
 
     def explain(self, *args: Any, **kwargs: Any) -> Explanation:
         """The compiler's plan for arguments like these: loops, paths, segments and kernels."""
@@ -120,7 +128,8 @@ class Kernel:
     def _apply(self, bound: inspect.BoundArguments, dynamic: dict[str, Any]) -> Any:
         for name, value in dynamic.items():
             bound.arguments[name] = jax.tree.map(_as_argument, value, is_leaf=lambda x: isinstance(x, Packed))
-        return self.fn(*bound.args, **bound.kwargs)
+        with checking(self.check or is_checking()):
+            return self.fn(*bound.args, **bound.kwargs)
 
     def _trace(self, args: tuple, kwargs: dict[str, Any]) -> tuple[Traced, list[Any]]:
         bound, dynamic = self._split(args, kwargs)

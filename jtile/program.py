@@ -8,9 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jtile import saving
 from jtile.arguments import Parameter, matching_leaves, require_argument
 from jtile.call import kernel_p
 from jtile.lowering.backends import require_backend
+from jtile.lowering.checker import raise_failed_check
+from jtile.primitives.checks import has_checks
 from jtile.primitives.errors import DTypeError, ShapeError
 from jtile.primitives.ir import Region
 from jtile.primitives.program import Traced
@@ -43,7 +46,12 @@ class Program:
             raise DTypeError(
                 f"{self.name} was traced with 64-bit types; call it under `jax.enable_x64(True)`"
             )
-        return self.run_flat(*self.operands(*args, **kwargs))
+        try:
+            results = self.run_flat(*self.operands(*args, **kwargs))
+            return jax.block_until_ready(results) if self.check else results
+        except (ValueError, jax.errors.JaxRuntimeError) as error:
+            raise_failed_check(error)
+            raise
 
     def operands(self, *args: Any, **kwargs: Any) -> list[Any]:
         """The arrays that the jaxpr takes for these arguments."""
@@ -60,6 +68,16 @@ class Program:
         """The compiler's plan, on `platform` ("cpu" or "cuda") or else where the back end would run."""
         with jax.enable_x64(self.x64):
             return Explanation(self.jaxpr, self.traced.names, self.name, self.backend, platform)
+
+    def to_json(self) -> str:
+        """The program and the arrays that it closes over, as versioned JSON that holds no code."""
+        return saving.to_json(self.name, self.parameters, self.traced, self.x64)
+
+    @staticmethod
+    def from_json(text: str, *, backend: str = "auto") -> Program:
+        """Loads what `to_json` wrote. Any other text raises `jt.FormatError`, or is a sound program too."""
+        name, parameters, traced, x64 = saving.from_json(text)
+        return Program(name, parameters, traced, x64, require_backend(backend), has_checks(traced.program))
 
     def __str__(self) -> str:
         return str(self.jaxpr)

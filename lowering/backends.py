@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jtile.lowering.checker import checked
 from jtile.lowering.cpu.call import native_kernel
 from jtile.lowering.cpu.costs import CpuModel
 from jtile.lowering.evaluate import Evaluator
@@ -60,7 +61,8 @@ def run_program(
     *arrays: Any, program: Region, backend: str, platform: str | None, name: str, check: bool, x64: bool
 ) -> list[Any]:
     """Compiles `program` under the user's `x64` setting, and stages it out on traced arrays."""
-    _, chosen = choose_backend(backend, platform)
+    backend, chosen = choose_backend(backend, platform)
     with jax.enable_x64(x64):
-        *_, (_, lowered) = stages(program, chosen.model(), name)
-    return chosen.evaluator().run(lowered, *arrays)
+        programs = list(stages(program, chosen.model(), name))
+    results = chosen.evaluator().run(programs[-1][1], *arrays)
+    return checked(programs, backend, arrays, results) if check else results

@@ -126,6 +126,11 @@ class Evaluator:
     def emit_scalar(self, eqn: Eqn) -> None:
         """Its type says all there is to know."""
 
+    def emit_check(self, eqn: Eqn) -> None:
+        """Only the `Checker` looks at checks."""
+
+    emit_check_overflow = emit_check
+
     def emit_clamp(self, eqn: Eqn) -> None:
         lo, hi = map(as_int64, bounds(eqn.outvars[0].aval.expr))
         self.bind(eqn.outvars, [lax.max(lo, lax.min(as_int64(self.integer(eqn.params["expr"])), hi))])

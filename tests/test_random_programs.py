@@ -8,7 +8,7 @@ from random_programs.search import WAYS, examine
 
 @pytest.mark.parametrize("seed", range(24))
 def test_random_program(seed):
-    examine(seed, WAYS[seed % len(WAYS)])
+    examine(seed, list(WAYS)[seed % len(WAYS)])
 
 
 def test_the_model_notices_a_wrong_element():

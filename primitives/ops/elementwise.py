@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from jtile.primitives.control.cond import cond
 from jtile.primitives.errors import DTypeError, ShapeError
 from jtile.primitives.ir import Op, Var
 from jtile.primitives.ops.boxes import broadcast_boxes, follows_broadcast
-from jtile.primitives.ops.scalar_fn import ScalarFn, Signature, library_fn, trace_scalar_fn
+from jtile.primitives.ops.scalar_fn import LIBRARY, ScalarFn, Signature, library_fn, trace_scalar_fn
 from jtile.primitives.ops.shapes import broadcast_to, with_rank
 from jtile.primitives.scalars import scalar
 from jtile.primitives.scalars.scalar import is_scalar
@@ -65,7 +64,7 @@ def map(fn: Callable[..., Any], *operands: Any) -> Tensor:
 
 def elementwise(fn: Callable[..., Any], name: str = "", on_scalars: str = "") -> Callable[..., Any]:
     """Makes an op of a JAX function. On integer scalars alone it is the scalar operator `on_scalars`."""
-    name = name or fn.__name__
+    LIBRARY.setdefault(name := name or fn.__name__, fn)
 
     def op(*operands: Any) -> Any:
         if on_scalars and all(is_scalar(x) for x in operands):
@@ -78,11 +77,15 @@ def elementwise(fn: Callable[..., Any], name: str = "", on_scalars: str = "") ->
     return op
 
 
-@functools.lru_cache(maxsize=1024, typed=True)
-def _configured(fn: Callable[..., Any], name: str, option: Any) -> Callable[..., Tensor]:
-    """The op `fn(x, option)`, for a static option."""
-    return elementwise(lambda x: fn(x, option), name)
+def _configured(name: str, x: Any, option: Any) -> Tensor:
+    """The library's function `name` of `x` and a static option."""
+    tensors = [as_tensor(x)]
+    return _emit(library_fn(LIBRARY[name], name, _signature(tensors), option), tensors)
 
+
+LIBRARY.update(
+    gelu=jax.nn.gelu, leaky_relu=jax.nn.leaky_relu, elu=jax.nn.elu, astype=lax.convert_element_type
+)
 
 add = elementwise(jnp.add, "add", "add")
 subtract = elementwise(jnp.subtract, "subtract", "sub")
@@ -160,19 +163,19 @@ _where = elementwise(jnp.where)
 
 
 def gelu(x: Any, approximate: bool = True) -> Tensor:
-    return _configured(jax.nn.gelu, "gelu", bool(approximate))(x)
+    return _configured("gelu", x, bool(approximate))
 
 
 def leaky_relu(x: Any, negative_slope: float = 0.01) -> Tensor:
-    return _configured(jax.nn.leaky_relu, "leaky_relu", negative_slope)(x)
+    return _configured("leaky_relu", x, negative_slope)
 
 
 def elu(x: Any, alpha: float = 1.0) -> Tensor:
-    return _configured(jax.nn.elu, "elu", alpha)(x)
+    return _configured("elu", x, alpha)
 
 
 def power(x: Any, exponent: Any) -> Tensor:
-    return _configured(jnp.power, "power", exponent)(x) if type(exponent) is int else _power(x, exponent)
+    return _configured("power", x, exponent) if type(exponent) is int else _power(x, exponent)
 
 
 def astype(x: Any, dtype: Any) -> Tensor:
@@ -180,7 +183,7 @@ def astype(x: Any, dtype: Any) -> Tensor:
     x, dtype = as_tensor(x), as_dtype(dtype)
     if x.dtype == dtype and not x.type.weak:
         return x
-    return _configured(lax.convert_element_type, "astype", dtype)(x)
+    return _configured("astype", x, dtype)
 
 
 def cast_var(var: Var, dtype: np.dtype) -> Var:

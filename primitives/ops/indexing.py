@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jtile.primitives.checks import checking, is_checking
 from jtile.primitives.errors import DTypeError, ShapeError
 from jtile.primitives.ops import elementwise as ew
 from jtile.primitives.ops.creation import iota
@@ -191,9 +192,11 @@ class At:
         while value.ndim > len(shape) and value.shape[0] == 1:
             value = value[0]
         placed = [chosen.axes.index(axis) if axis in chosen.axes else None for axis in range(x.ndim)]
+        is_data = value.shape == tuple(shape)  # a broadcast value just fills whatever room there is
         value = rearrange(broadcast_to(value, shape), placed)
         if any(span.step != 1 for span in spans):
             value, add = _spread(value, _window(x, spans), spans, add), False
         elif any(span.limit is not None for span in spans):
             value = view(value, value.shape, [0] * x.ndim, [span.limit for span in spans])
-        return assemble(x, value, [span.offset for span in spans], add=add)
+        with checking(is_checking() and is_data):
+            return assemble(x, value, [span.offset for span in spans], add=add)

@@ -17,6 +17,8 @@ from jtile.primitives.errors import DTypeError, Error, UnsupportedError
 
 Signature = tuple[tuple[np.dtype, bool], ...]  # each operand's dtype, and whether it is weak
 
+LIBRARY: dict[str, Callable[..., Any]] = {}  # the functions of jtile's own ops, which are saved by name
+
 _CALLS = {
     *("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2", "eval_jaxpr"),
     "call_hi_primitive",
@@ -37,6 +39,7 @@ class ScalarFn:
     name: str
     jaxpr: Any
     call: Callable[..., Any]
+    options: tuple[Any, ...] | None = None  # of a function in `LIBRARY`: its last, static arguments
 
     @property
     def result(self) -> Any:
@@ -141,11 +144,15 @@ def trace_scalar_fn(fn: Callable[..., Any], name: str, signature: Signature) -> 
     return ScalarFn(name, flat, call), consts
 
 
-@functools.lru_cache(maxsize=4096)
-def _library_fn(fn: Callable[..., Any], name: str, signature: Signature, *_settings: Any) -> ScalarFn:
-    return trace_scalar_fn(fn, name, signature)[0]
+@functools.lru_cache(maxsize=4096, typed=True)
+def _library_fn(
+    fn: Callable[..., Any], name: str, signature: Signature, _settings: Any, *options: Any
+) -> ScalarFn:
+    traced, _ = trace_scalar_fn(lambda *xs: fn(*xs, *options), name, signature)
+    return dataclasses.replace(traced, options=options) if LIBRARY.get(name) is fn else traced
 
 
-def library_fn(fn: Callable[..., Any], name: str, signature: Signature) -> ScalarFn:
-    """Traces a function that closes over nothing, once for each signature."""
-    return _library_fn(fn, name, signature, jax.config.jax_enable_x64, jax.config.jax_numpy_dtype_promotion)
+def library_fn(fn: Callable[..., Any], name: str, signature: Signature, *options: Any) -> ScalarFn:
+    """Traces `fn(*operands, *options)`, which closes over nothing, once for each signature."""
+    settings = jax.config.jax_enable_x64, jax.config.jax_numpy_dtype_promotion
+    return _library_fn(fn, name, signature, settings, *options)

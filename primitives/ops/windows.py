@@ -9,7 +9,8 @@ import jax
 import numpy as np
 from jax import lax
 
-from jtile.primitives.errors import BoxError, DTypeError, ShapeError
+from jtile.primitives.checks import emit_check, is_checking
+from jtile.primitives.errors import ArgumentError, BoxError, DTypeError, ShapeError
 from jtile.primitives.ir import Boxed, Op, Var, current_scope, fresh_symbol
 from jtile.primitives.ops.boxes import box_mask, follows_except, masked
 from jtile.primitives.scalars import algebra as al
@@ -37,10 +38,13 @@ def _require_rank(what: str, x: TensorType, **per_axis: Sequence[Any]) -> None:
             )
 
 
+def _cut_sizes(shape: Shape, limits: Limits) -> Box:
+    return tuple(size if limit is None else al.clamp(limit, 0, size) for size, limit in zip(shape, limits))
+
+
 def _infer_view(x: TensorType, *, shape: Shape, offsets: Box, valid: Limits) -> TensorType:
     _require_rank("view", x, shape=shape, offsets=offsets, valid=valid)
-    sizes = [size if limit is None else al.clamp(limit, 0, size) for size, limit in zip(shape, valid)]
-    return x.replace(shape=shape, valid=window_box(x.valid, offsets, sizes, shape))
+    return x.replace(shape=shape, valid=window_box(x.valid, offsets, _cut_sizes(shape, valid), shape))
 
 
 def _nearest_block(
@@ -193,6 +197,41 @@ def window_offsets(what: str, offsets: Any, shape: Shape) -> Box:
     return converted
 
 
+def _slots(count: int) -> str:
+    return f"({', '.join(['{}'] * count)})"
+
+
+def _check_straddling(what: str, offsets: Box, sizes: Box) -> None:
+    empty = al.ge(0, al.minimum(1, *sizes))
+    for axis, (offset, size) in enumerate(zip(offsets, sizes)):
+        message = (
+            f"{what}: on axis {axis} a window of {{}} at offset {{}} straddles zero, so all of it "
+            "is dropped; clamp the offset with `jt.maximum`"
+        )
+        emit_check(al.maximum(empty, al.ge(offset, 0), al.ge(0, al.add(offset, size))), message, size, offset)
+
+
+def _check_clipping(room: Box, offsets: Box, sizes: Box) -> None:
+    """A negative offset marks an unused slot, so nothing was meant to be written there."""
+    idle = al.ge(0, al.minimum(1, *sizes, *(al.add(offset, 1) for offset in offsets)))
+    fits = al.minimum(1, *map(al.ge, room, map(al.add, offsets, sizes)))
+    slots = _slots(len(room))
+    message = (
+        f"assemble: valid data of shape {slots} at {slots} is clipped by the valid shape {slots}; "
+        "cut it with `valid=` if that is meant"
+    )
+    emit_check(al.maximum(idle, fits), message, *sizes, *offsets, *room)
+
+
+def check(condition: Any, message: str, *values: Any) -> None:
+    """Under `check=True`, a `CheckError` unless `condition` holds. `values` fill each `{}` in `message`."""
+    if not isinstance(message, str) or not message.isprintable() or message.count("{}") != len(values):
+        raise ArgumentError(f"check takes one line of text with a {{}} for each value, but got {message!r}")
+    if is_checking():
+        holds, *shown = (as_index(x, "an operand of `check`") for x in (condition, *values))
+        emit_check(al.truth(holds), message, *shown)
+
+
 def window(x: Var, shape: Shape, offsets: Sequence[Int] | None = None, valid: Limits | None = None) -> Var:
     """`view_p`, for passes."""
     ndim = len(shape)
@@ -205,21 +244,23 @@ def view(x: Any, shape: Any, offsets: Any, valid: Any = None) -> Tensor:
     """A window of static `shape` at run-time `offsets`. It may overhang, and `valid` cuts it further."""
     x, shape = as_tensor(x), as_shape(shape)
     limits = [None] * len(shape) if valid is None else _as_tuple(valid)
-    return Tensor(
-        view_p(
-            x.ir,
-            shape=shape,
-            offsets=window_offsets("view", offsets, shape),
-            valid=tuple(None if limit is None else as_index(limit, "a valid extent") for limit in limits),
-        )
-    )
+    at = window_offsets("view", offsets, shape)
+    cuts = tuple(None if limit is None else as_index(limit, "a valid extent") for limit in limits)
+    result = Tensor(view_p(x.ir, shape=shape, offsets=at, valid=cuts))
+    if is_checking():
+        _check_straddling("view", at, _cut_sizes(shape, cuts))
+    return result
 
 
 def assemble(dst: Any, src: Any, offsets: Any, *, add: bool = False) -> Tensor:
     """`dst` with the valid box of `src` written (or added) at `offsets`, clipped to the box of `dst`."""
     dst, src = as_tensor(dst), as_tensor(src)
     at = window_offsets("assemble", offsets, src.shape)
-    return Tensor(assemble_p(dst.ir, src.astype(dst.dtype).ir, offsets=at, add=bool(add)))
+    result = Tensor(assemble_p(dst.ir, src.astype(dst.dtype).ir, offsets=at, add=bool(add)))
+    if is_checking():
+        _check_straddling("assemble", at, src.type.valid)
+        _check_clipping(dst.type.valid, at, src.type.valid)
+    return result
 
 
 def read(x: Any, *indices: Any, default: Any = None) -> Scalar:
@@ -232,6 +273,10 @@ def read(x: Any, *indices: Any, default: Any = None) -> Scalar:
     # Equal reads share a symbol, so that the boxes they give are known to be equal.
     if (result := scope.recall(key := (read_p, var, at, fallback))) is None:
         result = scope.memo[key] = read_p(var, indices=at, default=fallback)
+    if is_checking() and default is None:
+        slots = _slots(len(at))
+        message = f"read: the index {slots} lies outside the valid shape {slots}; pass `default=` if it may"
+        emit_check(inside_box(var.aval, at), message, *at, *var.aval.valid)
     return in_scope(result.aval.expr)
 
 

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from jtile.primitives.checks import check_overflow_p, emit_check, is_checking
 from jtile.primitives.errors import ArgumentError, DTypeError, TraceError
 from jtile.primitives.ir import Op, Scope, current_scope, fresh_symbol, is_tracing, require_visible
 from jtile.primitives.operators import Operators
 from jtile.primitives.scalars import algebra as al
 from jtile.primitives.scalars import json_list
 from jtile.primitives.scalars.expr import PYTHON_OPS, Expr, Int, Symbol, bounds, fold, magnitude, symbols_of
-from jtile.primitives.types import ScalarType, default_int
+from jtile.primitives.types import ScalarType, default_int, integer_range
 
 # Indices are computed in 64 bits and the simplifier assumes that they never wrap. Terms that could
 # come close are bound to a symbol of their own, clamped far beyond the size of any array.
@@ -120,7 +121,18 @@ def apply(op: str, *operands: Any) -> Scalar:
     if any(scope not in scopes[-1].chain for scope in scopes):
         require_visible(Scope(), "a scalar")
     simplified = al.SIMPLIFY[op](*(x.expr for x in scalars))
+    if is_checking() and all(s.role != "free" for x in scalars for s in symbols_of(x.expr)):
+        _check_arithmetic(op, simplified, *map(exact, scalars))
     return Scalar(simplified, scopes[-1] if scopes else None, Expr(op, *(x._spelling for x in scalars)))
+
+
+def _check_arithmetic(op: str, result: Int, *operands: Int) -> None:
+    op, operands = ("sub", (0, *operands)) if op == "neg" else (op, operands)
+    (least, most), (lo, hi) = integer_range(default_int()), bounds(result)
+    if op in ("div", "mod"):
+        emit_check(al.truth(operands[1]), "scalar division of {} by zero", operands[0])
+    elif op in ("add", "sub", "mul") and (lo < least or hi > most):
+        check_overflow_p(operator=op, operands=operands, dtype=default_int())
 
 
 def in_scope(expr: Int) -> Scalar:

@@ -16,7 +16,7 @@ def main():
     parser = argparse.ArgumentParser(prog="random_programs", description=__doc__)
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--seed", type=int, default=1000, help="the first; with --minutes 0, the only one")
-    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
     options = parser.parse_args()
     faulthandler.enable()
     deadline, faulty = time.monotonic() + 60 * options.minutes, set()

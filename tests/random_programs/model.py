@@ -190,7 +190,8 @@ class _At(NamedTuple):
     def set(self, value, add=False):
         x, index = self
         slices, sizes, axes = _spans(x, index)
-        value = value if isinstance(value, Tensor) else whole(value, x.dtype)
+        if not isinstance(value, Tensor):
+            return _written(x, slices, np.full(x.shape, value), add)
         value = broadcast_to(value, [1 if axis is None else sizes[axis] for axis in axes])
         placed = _rearranged(value, [axes.index(axis) if axis in axes else None for axis in range(x.ndim)])
         return _written(x, slices, placed.data, add)
