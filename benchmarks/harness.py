@@ -15,8 +15,9 @@ import numpy as np
 from benchmarks.goals import Goal, Result
 from jtile.lowering.cpu import limits
 
-TURNS = 7
-TURN_SECONDS = 0.01  # a turn repeats a short call for this long
+TURNS = 5
+TURN_SECONDS, TURN_CALLS = 0.01, 3  # a turn repeats a short call at least so long and so often
+SHORT_SECONDS = 0.1
 BUDGET_SECONDS = 1.0  # a contender that has used this much sits out the remaining turns
 SETTLE_SECONDS = 0.01  # for the previous contender's threads to stop spinning
 
@@ -116,10 +117,10 @@ def _take_turns(contenders: dict[str, Call]) -> dict[str, float]:
 def _turn(call: Call) -> list[float]:
     """A short call's first run, which wakes the threads and fills the caches, does not count."""
     first = _seconds(call)
-    if first > 2 * TURN_SECONDS:
+    if first > SHORT_SECONDS:
         return [first]
     times, deadline = [], time.perf_counter() + TURN_SECONDS
-    while not times or time.perf_counter() < deadline:
+    while len(times) < TURN_CALLS or time.perf_counter() < deadline:
         times.append(_seconds(call))
     return times
 
