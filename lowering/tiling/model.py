@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import abc
+import functools
+import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jtile.lowering.tiling.problem import TileProblem, is_tileable
@@ -55,18 +57,26 @@ class CostModel(abc.ABC):
         """When the last of a program's kernels ends. Here they run one after another."""
         return sum(durations.values()) + self.launch_time * len(durations)
 
-    def tiling(self, problem: TileProblem, hinted: bool = True) -> Tiling:
-        """The best tile sizes that respect the hints, found by varying one or two axes at a time."""
-        fixed, notes = _hinted_tiles(problem, hinted)
+    def tiling(self, problem: TileProblem, final: bool = True) -> Tiling:
+        """The best tile sizes, found by varying one or two axes at a time.
+
+        Before the `final` call the question is only what should fuse. Tile hints have no say in that,
+        and for vector ops a few plain tilings answer it.
+        """
+        fixed, notes = _hinted_tiles(problem, final)
         timer = self.task_timer(problem)
 
-        def total(tiles: Sequence[int]) -> float:
+        @functools.cache
+        def total(tiles: tuple[int, ...]) -> float:
             tasks = math.prod(-(-size // tile) for size, tile in zip(problem.sizes, tiles))
             return self.grid_time(tasks, timer(tiles))
 
         axes = range(len(problem.sizes))
         choices = [[fixed[axis]] if axis in fixed else self.tile_choices(problem, axis) for axis in axes]
         best = tuple(max(sizes) for sizes in choices)
+        if not final and all(tile_op(eqn)[0].unit != "cube" for eqn in problem.eqns):
+            best = min([best, *_plain_tilings(problem.sizes, choices, self.workers)], key=total)
+            return Tiling(best, total(best))
         for a, b in [(axis, min(axis + 1, axes[-1])) for axis in (*axes[:-1], *axes)]:
             pairs = [{a: x, b: y} for x in choices[a] for y in (choices[b] if a != b else [x])]
             best = min((tuple(pair.get(axis, best[axis]) for axis in axes) for pair in pairs), key=total)
@@ -89,6 +99,16 @@ class CostModel(abc.ABC):
 
     def region_time(self, region: Region) -> float:
         return sum(map(self.serial_time, region.eqns))
+
+
+def _plain_tilings(sizes: Shape, choices: Sequence[Sequence[int]], workers: int) -> Iterator[tuple[int, ...]]:
+    """Tilings into a few, many and very many tasks that cut the first axes first, or the last."""
+    for wanted, order in itertools.product((4 * workers, 32 * workers, 512 * workers), (1, -1)):
+        tiles = []
+        for size, options in list(zip(sizes, choices))[::order]:
+            tiles.append(max((tile for tile in options if tile * wanted <= size), default=min(options)))
+            wanted = -(-wanted * tiles[-1] // size)
+        yield tuple(tiles[::order])
 
 
 def likely_trips(loop: Eqn) -> int:

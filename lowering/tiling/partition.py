@@ -13,6 +13,7 @@ from jtile.lowering.tiling.model import CostModel, Tiling
 from jtile.lowering.tiling.problem import TileProblem, is_tileable, tiled_operands, writes_out, writes_to
 from jtile.lowering.tiling.split import partial_p, tile_op
 from jtile.primitives.ir import Eqn, Region, Var
+from jtile.primitives.ops.creation import full_p
 from jtile.primitives.ops.elementwise import map_p
 from jtile.primitives.ops.shapes import broadcast_p, transpose_p
 from jtile.primitives.ops.windows import assemble_p, view_p
@@ -21,6 +22,7 @@ from jtile.primitives.scalars.facts import NOTHING
 from jtile.primitives.types import TensorType
 
 _MAX_FUSED_OPS = 128  # keeps the search linear in the size of the program
+_CONSTANT_DEPTH = 6
 _FUSION_BONUS = 1.02  # a near tie fuses, since a cut here would also part the ops that follow
 
 
@@ -50,7 +52,7 @@ class Partition:
         self.flow = Dataflow(region)
         self.graph = GroupGraph(self.flow.order.__getitem__)
         self._tilings: dict[Group, tuple[TileProblem, Tiling] | None] = {}
-        self._hinted = False  # tile hints choose sizes, not what fuses
+        self._final = False
         for eqn in region.eqns:
             self._place(eqn)
         merge_scopes(self.graph, lambda eqn: eqn.hints.fuse)
@@ -58,7 +60,7 @@ class Partition:
         self.groups = self.graph.in_order()
         for group in self.groups:
             self._release_trailing_layouts(group)
-        self._tilings, self._hinted = {}, True
+        self._tilings, self._final = {}, True
 
     def tiling(self, group: Group) -> tuple[TileProblem, Tiling] | None:
         """How the ops of `group` are best tiled together, if they can be."""
@@ -68,7 +70,7 @@ class Partition:
                 if self._tiles_together(group)
                 else None
             )
-            self._tilings[group] = (problem, self.model.tiling(problem, self._hinted)) if problem else None
+            self._tilings[group] = (problem, self.model.tiling(problem, self._final)) if problem else None
         return self._tilings[group]
 
     def duration(self, group: Group) -> float:
@@ -112,6 +114,9 @@ class Partition:
 
     def _place(self, eqn: Eqn) -> None:
         """Puts `eqn` in a group with those of its vector producers with which it runs no slower."""
+        if self._is_constant(eqn):
+            self.flow.free.add(eqn)
+            return
         makers = [self.flow.makers.get(var) for var in eqn.invars]
         near = list(
             dict.fromkeys(self.graph.group_of[maker] for maker in makers if maker in self.graph.group_of)
@@ -137,6 +142,12 @@ class Partition:
             if not self.graph.between(pair) and (self._extends(group, own) or self._gains(group, own)):
                 own = Group(self.graph.joined(pair).ops, own.units)
                 self.graph.replace(pair, own)
+
+    def _is_constant(self, eqn: Eqn | None, depth: int = _CONSTANT_DEPTH) -> bool:
+        """Whether `eqn` is a little arithmetic on numbers and scalars, cheaper repeated than stored."""
+        if eqn is None or eqn.primitive not in (map_p, full_p) or eqn.outvars[0].aval.shape or not depth:
+            return False
+        return all(self._is_constant(self.flow.makers.get(var), depth - 1) for var in eqn.invars)
 
     def _extends(self, group: Group, own: Group) -> bool:
         """Whether `own` is just one more elementwise step on a result of `group`, which always pays."""

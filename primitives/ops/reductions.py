@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -139,10 +141,9 @@ def all(x: Any, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
 
 def _count(x: Tensor, axis: Axis) -> Tensor:
     """How many valid elements a reduction takes in, as a float, since it can pass 2^31."""
-    count = ew.astype(1, x.dtype)
-    for one in as_axes(axis, x.ndim):
-        count = count * x.valid_shape[one]
-    return count
+    extents = [x.valid_shape[one] for one in as_axes(axis, x.ndim)]
+    count = ew.astype(float(math.prod(n.value for n in extents if n.value is not None)), x.dtype)
+    return functools.reduce(ew.multiply, (n for n in extents if n.value is None), count)
 
 
 def mean(x: Any, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
