@@ -6,11 +6,13 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 
+from jtile.lowering.cpu.cube.units import choose_unit
 from jtile.lowering.cpu.target import get_target
 from jtile.lowering.tiling.model import CostModel
 from jtile.lowering.tiling.problem import Cuts, TileProblem, cut, work_shape
 from jtile.lowering.tiling.split import splittable_axes, tile_op
 from jtile.primitives.ir import Eqn, Var
+from jtile.primitives.ops import conv
 from jtile.primitives.types import Shape
 
 _CYCLE = 0.33
@@ -61,12 +63,19 @@ class CpuModel(CostModel):
         return math.prod(outer) * (-(-width // self.target.lanes) + 1) * _CYCLE
 
     def _cube_time(self, eqn: Eqn, operands: Sequence[Shape], result: Shape) -> float:
-        is_matmul = tile_op(eqn)[0].name == "matmul"
-        depth = operands[0][-1] if is_matmul else math.prod(operands[1][1:])
-        paired = eqn.invars[0].aval.dtype.name in ("bfloat16", "int8")
-        *outer, width = result
-        products = math.prod(outer) * -(-width // self.target.lanes) * depth * _CYCLE / (1 + paired)
-        return products + 2 * sum(map(self._sweep_time, operands))
+        """The multiply-adds, in whole vectors, and the staging of the operands."""
+        dtype, (left, right) = eqn.invars[0].aval.dtype, operands
+        unit = choose_unit(self.target, dtype, dtype, eqn.outvars[0].aval.dtype)
+        per_vector = _CYCLE / unit.group
+        if eqn.primitive is not conv.conv_p:
+            vectors = math.prod(result[:-1]) * -(-result[-1] // unit.lanes(self.target))
+            return vectors * left[-1] * per_vector + 2 * (self._sweep_time(left) + self._sweep_time(right))
+        images, channels, rows, columns = result
+        halo = [(taps - 1) * gap for taps, gap in zip(right[2:], eqn.params["dilation"])]
+        vectors = images * channels * (rows * (columns + halo[1]) / unit.lanes(self.target) + 2)
+        band = (*left[:2], rows * eqn.params["stride"][0] + halo[0], left[3])
+        staging = 4 * self._sweep_time(band) + math.prod(right) * _CYCLE / 2
+        return vectors * math.prod(right[1:]) * per_vector + staging
 
     def task_timer(self, problem: TileProblem) -> Callable[[Sequence[int]], float]:
         # Equations that look alike cost alike, which keeps long chains quick to plan.
@@ -79,9 +88,15 @@ class CpuModel(CostModel):
         loads: dict[Var, list[Cuts]] = {}
         # A gather of whole rows reads as much as it gives, however large its table.
         gathers = [eqn for eqn in problem.eqns if _gathers_rows(eqn)]
+        # A band of a convolution is handed the whole image, but reads only its own rows.
+        convs = [eqn for eqn in problem.eqns if eqn.primitive is conv.conv_p]
+        bands = {
+            problem.operand_cuts(eqn)[0]: (problem.cuts[eqn][0], None, problem.cuts[eqn][conv.ROWS], None)
+            for eqn in convs
+        }
         for var, cuts in problem.inputs:
             if all(var is not eqn.invars[0] for eqn in gathers):
-                loads.setdefault(var, []).append(cuts)
+                loads.setdefault(var, []).append(bands.get((var, cuts), cuts))
         moved = Counter(
             _transfer(var, var.aval.shape, ways, problem.memory_order(var)) for var, ways in loads.items()
         )

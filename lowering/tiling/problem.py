@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from jtile.lowering.tiling.split import partial_p, tile_op
 from jtile.primitives.ir import Eqn, Var
+from jtile.primitives.ops import conv
 from jtile.primitives.ops.shapes import broadcast_p
 from jtile.primitives.ops.windows import assemble_p
 from jtile.primitives.types import Shape
@@ -110,6 +111,7 @@ class TileProblem:
         whole = []
         for eqn, operands in self.operands.items():
             followed = {to for _, axes in operands for to in axes}
+            followed |= {conv.ROWS} if eqn.primitive is conv.conv_p else set()
             if eqn.primitive is not broadcast_p:
                 whole += [(eqn, axis) for axis in range(len(work_shape(eqn))) if axis not in followed]
             for var, axes in operands:

@@ -10,6 +10,7 @@ from jtile.primitives.control.loop import build_loop
 from jtile.primitives.errors import at_line
 from jtile.primitives.hints import using_hints
 from jtile.primitives.ir import Eqn, Var
+from jtile.primitives.ops import conv
 from jtile.primitives.ops.creation import empty_like
 from jtile.primitives.ops.shapes import transpose_p
 from jtile.primitives.ops.windows import assemble_p, window, written_box
@@ -77,7 +78,10 @@ class TileLoops:
             with at_line(eqn.line), using_hints(eqn.hints):
                 operands = [operand(*use) for use in self.problem.operand_cuts(eqn)]
                 made.update(
-                    zip(eqn.outvars, operands if eqn.primitive is assemble_p else self._apply(eqn, operands))
+                    zip(
+                        eqn.outvars,
+                        operands if eqn.primitive is assemble_p else self._apply(eqn, operands, counters),
+                    )
                 )
         stored = []
         for (writes, var), buffer in zip(self.outputs, buffers):
@@ -88,11 +92,16 @@ class TileLoops:
             stored.append(buffer)
         return stored
 
-    def _apply(self, eqn: Eqn, operands: Sequence[Var]) -> list[Var]:
+    def _apply(self, eqn: Eqn, operands: Sequence[Var], counters: Sequence[Int]) -> list[Var]:
         op, params = tile_op(eqn)
         params = {name: self.rewriter.ints(value) for name, value in params.items()}
         if "shape" in params:
             params["shape"] = cut(params["shape"], self.problem.cuts[eqn], self.tiles)
+        if op is conv.conv_p and (axis := self.problem.cuts[eqn][conv.ROWS]) is not None:
+            x, w = operands
+            return [
+                conv.conv_band(x, w, al.mul(counters[axis], self.tiles[axis]), self.tiles[axis], **params)
+            ]
         return op.emit(*operands, **params)
 
     def _store(self, eqn: Eqn, buffer: Var, tile: Var, counters: Sequence[Int]) -> Var:

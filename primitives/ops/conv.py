@@ -9,12 +9,12 @@ import numpy as np
 from jax import lax
 
 from jtile.primitives.errors import ArgumentError, DTypeError, ShapeError
-from jtile.primitives.ir import Boxed, Op
+from jtile.primitives.ir import Boxed, Op, Var
 from jtile.primitives.ops.boxes import masked
 from jtile.primitives.ops.elementwise import common_dtype
 from jtile.primitives.ops.matmul import accumulator
 from jtile.primitives.ops.shapes import expand_dims, transpose
-from jtile.primitives.ops.windows import read_window
+from jtile.primitives.ops.windows import read_window, window
 from jtile.primitives.scalars import algebra as al
 from jtile.primitives.scalars.expr import Int
 from jtile.primitives.tensor import Tensor, as_tensor, static_int
@@ -40,8 +40,8 @@ def _infer_conv(
 ) -> TensorType:
     if x.ndim != 4 or w.ndim != 4 or groups < 1 or w.shape[0] % groups or w.shape[1] * groups != x.shape[1]:
         raise ShapeError(
-            f"conv2d: in {groups} group(s), weights of shape {w.shape} (as OIHW) do not fit an input of shape "
-            f"{x.shape} (as NCHW); I times groups must equal C, and groups must divide O"
+            f"conv2d: in {groups} group(s), weights of shape {w.shape} (as OIHW) do not fit an input of "
+            f"shape {x.shape} (as NCHW); I times groups must equal C, and groups must divide O"
         )
     if x.dtype != w.dtype:
         raise DTypeError(f"conv2d: the types {x.dtype} and {w.dtype} differ")
@@ -56,10 +56,11 @@ def _conv(x: Boxed, w: Boxed, *, size: Pair, stride: Pair, padding: Any, dilatio
     spans = [
         (n - 1) * step + _reach(*tap) for n, step, tap in zip(size, stride, zip(w.data.shape[2:], dilation))
     ]
-    room = [before if isinstance(before, int) else span for (before, _), span in zip(padding, spans)]
+    room = [max(before, 0) if isinstance(before, int) else span for (before, _), span in zip(padding, spans)]
     image = lax.pad(
         image, np.zeros((), dtype), [(0, 0, 0), (0, 0, 0), *((n, span, 0) for n, span in zip(room, spans))]
     )
+    # A window beyond either end is clamped to one that also holds only zeros.
     offsets = [0, 0, *(n - before for n, (before, _) in zip(room, padding))]
     image = read_window(image, (*image.shape[:2], *spans), offsets)
     return lax.conv_general_dilated(
@@ -80,6 +81,16 @@ def _conv_follows(x: TensorType, w: TensorType, *, groups: int, **_: Any) -> lis
 
 # NCHW by OIHW, into `size` rows and columns. Whatever lies outside either operand's box counts as 0.
 conv_p = Op("conv", _infer_conv, _conv, _conv_follows, unit="cube")
+ROWS = 2  # no operand follows this axis of the result, but `conv_band` can cut it
+
+
+def conv_band(x: Var, w: Var, first: Int, count: int, *, size: Pair, padding: Padding, **params: Any) -> Var:
+    """`count` rows of a convolution from `first` on. Less padding at the top moves the window down."""
+    (top, bottom), sides = padding
+    moved = (al.sub(top, al.mul(first, params["stride"][0])), bottom), sides
+    band = conv_p(x, w, size=(count, size[1]), padding=moved, **params)
+    images, channels, _, columns = band.aval.shape
+    return window(band, band.aval.shape, valid=(images, channels, al.sub(size[0], first), columns))
 
 
 def _pair(what: str, value: Any, least: int) -> Pair:

@@ -101,7 +101,10 @@ class _Convolution:
         )
         most_rows = max(context.target.l2_bytes // 2 // row_bytes - self.down.halo, 2 * self.down.halo, 1)
         self.band = math.ceil(shape[2] / math.ceil(shape[2] / most_rows))
-        self.block = choose_registers(context.target, unit, shape[1] // groups, self.band * self.pitch)
+        # Pixels are unaligned and come from L2, so narrow blocks are best if there are channels to fill them.
+        outputs = shape[1] // groups
+        widths = range(1, 4 if outputs >= 8 else 7)
+        self.block = choose_registers(context.target, unit, outputs, self.band * self.pitch, widths)
         self.width = self.block.vectors * self.lanes
         self.result_plane = self._plane(shape[2])
 
