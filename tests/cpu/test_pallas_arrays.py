@@ -78,6 +78,9 @@ def lookups(x):
         x[picks % rows, picks % columns],
         x.at[picks].set(x[:1], mode="drop"),
         x.at[:, picks % 2].add(1),
+        x.at[picks % 3].max(x[:7]),
+        jnp.diag(x[:, :rows]),
+        lax.bitcast_convert_type(x, np.uint8),
     )
 
 

@@ -121,21 +121,21 @@ def along_axis(
     return lookup(context, source, Reindexing(shape, box, moves), {axis: indices}, fill)
 
 
-def scatter(context: Context, places: Lookup, updates: Tile, add: bool) -> None:
-    """Writes `updates` to `places` in row-major order, or adds them to what is there."""
+def scatter(context: Context, places: Lookup, updates: Tile, combine: str | None) -> None:
+    """Writes `updates` to `places` in row-major order, or merges them in by the `lax` op `combine`."""
     builder, dtype = context.builder, places.dtype
     if not places.shape:
         places, updates = places.transpose([None]), updates.transpose([None])
 
     def update(point: Point) -> None:
         value = updates.at(builder, point)
-        if add:
+        if combine:
             value = arithmetic.apply(
-                builder, "add", [places.at(builder, point), value], [dtype, dtype], dtype
+                builder, combine, [places.at(builder, point), value], [dtype, dtype], dtype
             )
         places.put(builder, point, value)
 
-    if add and not places.memory.strides[-1]:  # two lanes could meet at one place
+    if combine and not places.memory.strides[-1]:  # two lanes could meet at one place
         nest(builder, places.box, lambda index: update(Point(index)))
     else:
         sweep(builder, [places, updates], update)

@@ -16,12 +16,24 @@ from jtile.lowering.cpu.nests import copy, in_memory, materialise
 from jtile.lowering.cpu.ops import indexing, pointwise, reductions, scans, shapes, sorting
 from jtile.lowering.cpu.program import Step
 from jtile.lowering.cpu.rules.refs import clamp_start
-from jtile.lowering.cpu.tiles import Reindexing, Tile
+from jtile.lowering.cpu.tiles import Reindexing, Tile, dense
 
 
 def _elementwise(emitter: Emitter, step: Step, *operands: Tile) -> Tile:
     params = {name: value for name, value in step.params.items() if name != "dtype"}
     return pointwise.apply(emitter, step.op, *operands, dtype=step.dtype, **params)
+
+
+def _bitcast(emitter: Emitter, step: Step, x: Tile) -> Tile:
+    if step.shape == x.shape:
+        return _elementwise(emitter, step, x)
+    memory = copy(emitter, x)
+    return dense(step.shape, step.dtype, memory.base, memory.buffer)
+
+
+def _platform_index(emitter: Emitter, step: Step) -> Tile:
+    suits = [platforms is None or "cpu" in platforms for platforms in step.params["platforms"]]
+    return pointwise.constant(emitter, suits.index(True), step.dtype)
 
 
 def _others(x: Tile, axes: Sequence[int]) -> list[int]:
@@ -163,10 +175,12 @@ def _gather(emitter: Emitter, step: Step, x: Tile, indices: Tile) -> Tile:
     return _windows(emitter, step, x, indices, step.shape, step.params["dimension_numbers"])
 
 
-def _scatter(emitter: Emitter, step: Step, x: Tile, indices: Tile, updates: Tile) -> Tile:
+def _scatter(
+    combine: str | None, emitter: Emitter, step: Step, x: Tile, indices: Tile, updates: Tile
+) -> Tile:
     result = copy(emitter, x)
     places = _windows(emitter, step, result, indices, updates.shape, step.params["dimension_numbers"])
-    indexing.scatter(emitter, places, updates, add=step.op != "scatter")
+    indexing.scatter(emitter, places, updates, combine)
     return result
 
 
@@ -199,5 +213,8 @@ RULES: dict[str, Rule] = {
     "top_k": _top_k,
     "sort": _sort,
     "gather": _gather,
-    **dict.fromkeys(("scatter", "scatter-add", "scatter_add"), _scatter),
+    "scatter": functools.partial(_scatter, None),
+    **{f"scatter-{op}": functools.partial(_scatter, op) for op in ("add", "sub", "mul", "min", "max")},
+    "bitcast_convert_type": _bitcast,
+    "platform_index": _platform_index,
 }

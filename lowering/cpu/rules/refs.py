@@ -102,7 +102,7 @@ def _swap(emitter: Emitter, step: Step, ref: Memory, value: Tile, *leaves: Tile)
     if isinstance(place, Memory):
         store(emitter, place.within(value.box), value)
     else:
-        scatter(emitter, place, materialise(emitter, value), add=False)
+        scatter(emitter, place, materialise(emitter, value), None)
     return old
 
 
@@ -111,7 +111,7 @@ def _add_update(emitter: Emitter, step: Step, ref: Memory, value: Tile, *leaves:
     if isinstance(place, Memory):
         store(emitter, place.within(value.box), apply(emitter, "add", place, value))
     else:
-        scatter(emitter, place, value, add=True)
+        scatter(emitter, place, value, "add")
 
 
 RULES: dict[str, Rule] = {"get": _get, "swap": _swap, "addupdate": _add_update}

@@ -90,7 +90,7 @@ def _scatter(
             e if other == axis else minimum(e, destination.box[other]) for other, e in enumerate(both)
         )
         places = indexing.along_axis(emitter, destination, indices, axis, updates.shape, inside)
-        indexing.scatter(emitter, places, updates, add)
+        indexing.scatter(emitter, places, updates, "add" if add else None)
 
     return Deferred(x.shape, x.dtype, box, write, (x, indices, updates))
 
