@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from jtile.arguments import Parameter, require_argument
-from jtile.call import kernel_p
+from jtile.call import call_program
 from jtile.gradient import WithGradient
 from jtile.lowering.backends import require_backend
 from jtile.lowering.checker import raise_failed_check
@@ -69,7 +69,7 @@ class Kernel:
         check = self.check or has_checks(traced.program)
         self._may_fail |= check
         options = {"backend": self.backend, "name": self.name, "check": check}
-        results = kernel_p.bind(*arrays, *traced.captured, program=traced.program, **options)
+        results = call_program(*arrays, *traced.captured, program=traced.program, **options)
         return jax.tree.unflatten(traced.results, results)
 
     def _stage_helper(self, fn: Callable[..., Any], *args: Any) -> Any:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jtile import saving
 from jtile.arguments import Parameter, matching_leaves, require_argument
-from jtile.call import kernel_p
+from jtile.call import call_program
 from jtile.lowering.backends import require_backend
 from jtile.lowering.checker import raise_failed_check
 from jtile.primitives.checks import has_checks
@@ -61,7 +61,7 @@ class Program:
 
     def run_flat(self, *operands: Any) -> Any:
         options = {"backend": self.backend, "name": self.name, "check": self.check}
-        results = kernel_p.bind(*operands, program=self.jaxpr, **options)
+        results = call_program(*operands, program=self.jaxpr, **options)
         return jax.tree.unflatten(self.traced.results, results)
 
     def explain(self, platform: str | None = None) -> Explanation:

@@ -30,7 +30,7 @@ class Rewriter:
 
     def run(self, program: Region) -> Region:
         with new_program() as scope:
-            params = [Var(_renewed(var.aval)) for var in program.invars]
+            params = [Var(renewed(var.aval)) for var in program.invars]
             results = self.inline(program, *params)
         return Region(params, results, scope.eqns)
 
@@ -89,7 +89,8 @@ class Rewriter:
         return {name: self.ints(value) for name, value in eqn.params.items()}
 
 
-def _renewed(type_: Any) -> Any:
+def renewed(type_: Any) -> Any:
+    """The type of a parameter, for a new program."""
     if isinstance(type_, ScalarType) and isinstance(old := type_.expr, Symbol):
         return ScalarType(fresh_symbol(old.name, old.lo, old.hi), type_.dtype)
     return type_

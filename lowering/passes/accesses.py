@@ -27,12 +27,12 @@ def carry_accesses(loop: Eqn, index: int) -> list[Access]:
     """Every access to a carry, given that each trip hands on the same memory."""
     accesses: list[Access] = []
     body = loop.params["body"]
-    if index not in _follow(body, carry_params(loop)[index], accesses):
+    if index not in follow(body, carry_params(loop)[index], accesses):
         raise Opaque("is replaced on each trip, not assembled into")
     return accesses
 
 
-def _follow(region: Region, current: Var, accesses: list[Access]) -> list[int]:
+def follow(region: Region, current: Var, accesses: list[Access]) -> list[int]:
     """Follows a value through its updates in `region`, and gives the results at which it ends up."""
     stale: set[Var] = set()
     for eqn in region.eqns:
@@ -87,11 +87,11 @@ def _step_into(eqn: Eqn, current: Var, accesses: list[Access]) -> Var | None:
     if not captured and eqn.invars.count(current) == 1:
         index = eqn.invars.index(current)
         if "test" in eqn.params:
-            _follow(eqn.params["test"], eqn.params["test"].invars[index], accesses)
+            follow(eqn.params["test"], eqn.params["test"].invars[index], accesses)
         accesses += carry_accesses(eqn, index)
         return eqn.outvars[index]
     before = len(accesses)
-    ends = {tuple(_follow(region, current, accesses)) for region in eqn.regions}
+    ends = {tuple(follow(region, current, accesses)) for region in eqn.regions}
     if current not in eqn.invars:
         if ends == {()} and all(access.kind == "read" for access in accesses[before:]):
             return None

@@ -30,32 +30,42 @@ def verdict(loop: Eqn) -> dict[str, Any]:
     if asserted is False:
         return {"parallel": False, "shared": (), "reason": loop.params["reason"]}
     shared = []
-    for index, var in enumerate(loop.invars):
+    for index in range(len(loop.invars)):
         try:
-            if isinstance(var.aval, ScalarType):
-                raise Opaque("is a scalar that changes from trip to trip")
-            accesses = carry_accesses(loop, index)
+            shared += [index] * is_shared(loop, index)
         except Opaque as why:
             if asserted:
                 raise ArgumentError(
-                    "with parallel=True, carries change only through `assemble` and `.at[...].add`, "
-                    f"but carry {index} {why}"
+                    "with parallel=True, carries change only through `assemble` and "
+                    f"`.at[...].add`, but carry {index} {why}"
                 ) from None
             return _sequential(f"carry {index} {why}")
-        kinds = {access.kind for access in accesses}
-        if kinds <= {"read"} or (
-            "sum" not in kinds and _tells_apart(counter_of(loop.params["body"]), accesses, loop)
-        ):
-            continue
-        if kinds <= {"add", "sum"}:
-            shared.append(index)
-        elif not (asserted and kinds <= {"read", "set"}):
-            write = next(access for access in accesses if access.kind != "read")
-            return _sequential(
-                f"different trips may touch the same part of carry {index}, written at {write.eqn.line}"
-            )
+        except Dependent as why:
+            return _sequential(str(why))
     reason = "parallel=True" if asserted else "its trips touch separate windows"
     return {"parallel": True, "shared": tuple(shared), "reason": reason + ", or only add" * bool(shared)}
+
+
+class Dependent(Exception):
+    """A trip may see what another wrote; the message says where."""
+
+
+def is_shared(loop: Eqn, index: int) -> bool:
+    """Whether trips may add at the same place of a carry. Raises unless they do no worse than that."""
+    if isinstance(loop.invars[index].aval, ScalarType):
+        raise Opaque("is a scalar that changes from trip to trip")
+    accesses = carry_accesses(loop, index)
+    kinds = {access.kind for access in accesses}
+    if kinds <= {"read"} or (
+        "sum" not in kinds and _tells_apart(counter_of(loop.params["body"]), accesses, loop)
+    ):
+        return False
+    if kinds <= {"add", "sum"}:
+        return True
+    if loop.params["parallel"] and kinds <= {"read", "set"}:
+        return False
+    write = next(access for access in accesses if access.kind != "read")
+    raise Dependent(f"different trips may touch the same part of carry {index}, written at {write.eqn.line}")
 
 
 def _sequential(reason: str) -> dict[str, Any]:

@@ -85,12 +85,14 @@ def _interpret(jaxpr: Any, args: Sequence[Any], step: Callable[[Any, list[Any]],
 
 
 def _is_plain(eqn: Any) -> bool:
-    return eqn.primitive.name not in _CALLS | _IDENTITIES
+    return eqn.primitive.name not in {*_CALLS, *_IDENTITIES, "add_any"}
 
 
 def _inline(eqn: Any, args: list[Any]) -> Any:
     if _is_plain(eqn):
         return _bind(eqn, args)
+    if eqn.primitive.name == "add_any":  # how derivatives spell a sum
+        return lax.add(*args)
     if eqn.primitive.name in _IDENTITIES:
         return args if eqn.primitive.multiple_results else args[0]
     inner, consts = compat.open_jaxpr(compat.called_jaxpr(eqn))

@@ -18,6 +18,8 @@ from jtile.primitives.tensor import Tensor, as_axes, as_shape, as_tensor
 
 _shift = ew.elementwise(lambda peak: jnp.where(peak == -np.inf, 0, peak), "shift")
 _inverse = ew.elementwise(lambda total: 1 / jnp.where(total == 0, np.inf, total), "inverse")
+# The logarithm of a total, whose derivative is 0 where there is nothing to total.
+_log = ew.elementwise(lambda total: jnp.log(jnp.where(total == 0, 0, total)), "log")
 
 
 def _peak(x: Tensor, axis: Axis) -> Tensor:
@@ -36,7 +38,7 @@ def logsumexp(x: Any, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
     wide = widened(x)
     peak = _peak(wide, axis)
     shift = ew.where(ew.isfinite(peak), peak, 0)
-    result = (ew.log(reductions.sum(ew.exp(wide - shift), axis, keepdims=True)) + shift).astype(x.dtype)
+    result = (_log(reductions.sum(ew.exp(wide - shift), axis, keepdims=True)) + shift).astype(x.dtype)
     return result if keepdims else squeeze(result, as_axes(axis, x.ndim))
 
 
@@ -58,7 +60,7 @@ class SoftmaxState(NamedTuple):
         return self.weighted * _inverse(self.total)
 
     def logsumexp(self) -> Tensor:
-        return ew.log(self.total) + _shift(self.peak)
+        return _log(self.total) + _shift(self.peak)
 
 
 def softmax_init(shape: Any, dtype: Any = np.float32) -> SoftmaxState:

@@ -1,0 +1,1 @@
+"""Derivatives and batches. Each maps a program to another program, which then gets the same compiler."""

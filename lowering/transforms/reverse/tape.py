@@ -1,0 +1,193 @@
+"""Running a loop's trips last to first, each with the carries that it had.
+
+A span of trips is run forward onto a tape and then backward from it. A loop that may outgrow one tape
+is cut into such spans, whose starts are found again from a logarithmic number of checkpoints.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from jtile.lowering.buffers import carry_params
+from jtile.lowering.transforms.boxes import part, placed
+from jtile.lowering.transforms.programs import index_var, needed_params
+from jtile.primitives.control.loop import build_loop, counter_of
+from jtile.primitives.ir import Eqn, Region, Var
+from jtile.primitives.ops.creation import empty_p, full_p
+from jtile.primitives.ops.shapes import rearrange
+from jtile.primitives.ops.windows import assemble_p, read_p
+from jtile.primitives.rewriter import Rewriter
+from jtile.primitives.scalars import algebra as al
+from jtile.primitives.scalars.expr import Int, bounds
+from jtile.primitives.scalars.scalar import narrowed, scalar_p
+from jtile.primitives.tensor import Tensor
+from jtile.primitives.types import ScalarType, TensorType, Type
+
+TAPE_BYTES = 1 << 20  # a tape may take this much, or twice the largest tensor that its loop touches
+LEAST_SPAN = 1024  # of unbounded loops, which otherwise get as many trips as their longest axis
+
+_INT64 = np.dtype(np.int64)
+
+
+def run_backward(loop: Eqn, both: Region, cotangents: Sequence[Var]) -> list[Var]:
+    """Pulls `cotangents` back through `loop`. `both` is its body, with the cotangents as further carries."""
+    reversal, trips = _Reversal(loop, both), loop.params["trips"]
+    most = max(bounds(trips)[1], 1)
+    touched = [var.aval for var in loop.uses.vars if isinstance(var.aval, TensorType)]
+    budget = max(TAPE_BYTES, *(2 * type_.nbytes for type_ in touched))
+    if most * reversal.trip_bytes <= budget:
+        return reversal.span(0, trips, most, loop.invars, cotangents)
+    longest = max([LEAST_SPAN, *(size for type_ in touched for size in type_.shape)])
+    length = max(min(budget // reversal.trip_bytes, longest), 1)
+    if most <= length:
+        return reversal.span(0, trips, most, loop.invars, cotangents)
+    return _checkpointed(reversal, length, (-(-most // length) - 1).bit_length(), cotangents)
+
+
+def _checkpointed(reversal: _Reversal, length: int, levels: int, cotangents: Sequence[Var]) -> list[Var]:
+    """The start of span `s` is kept in the slot that counts the trailing zeros of `s` in binary."""
+    loop, split = reversal.loop, len(cotangents)
+    trips, types = loop.params["trips"], [var.aval for var in loop.invars]
+    spans = al.cdiv(trips, length)
+
+    def divides(span: Int) -> list[Int]:
+        return [al.eq(al.mod(span, 2 << level), 0) for level in range(levels)]
+
+    def advance(span: Int, *state: Var) -> list[Var]:
+        carries = build_loop(
+            length,
+            state[: len(types)],
+            lambda n, *args: Rewriter().inline(
+                loop.params["body"], reversal.counter(al.add(al.mul(span, length), n)), *args
+            ),
+        )
+        slot = al.add(*divides(al.add(span, 1)))
+        return [*carries, *(_stored(table, slot, var) for table, var in zip(state[len(types) :], carries))]
+
+    def back(turn: Int, *state: Var) -> list[Var]:
+        span = al.sub(al.sub(spans, 1), turn)
+        # The next span's number without its lowest bit names the latest checkpoint that is still there.
+        lowest = al.add(1, *(al.mul(1 << level, bit) for level, bit in enumerate(divides(al.add(span, 1)))))
+        start = al.select(turn, al.sub(al.add(span, 1), lowest), 0)
+        slot, tables = al.add(*divides(start)), state[split:]
+        carries = [_loaded(table, slot, type_) for table, type_ in zip(tables, types)]
+        moved = build_loop(
+            al.sub(span, start), [*carries, *tables], lambda n, *args: advance(al.add(start, n), *args)
+        )
+        first = al.mul(span, length)
+        count = al.clamp(al.sub(trips, first), 0, length)
+        return [
+            *reversal.span(first, count, length, moved[: len(types)], state[:split]),
+            *moved[len(types) :],
+        ]
+
+    tables = [_stored(_table(levels + 1, var.aval), levels, var) for var in loop.invars]
+    return build_loop(spans, [*cotangents, *tables], back, parallel=False, reason="checkpoints")[:split]
+
+
+class _Reversal:
+    """The tape holds the carries that the backward trip needs. Of one that is only assembled into, it
+    holds the windows that were overwritten, and undoing those writes brings the carry back."""
+
+    def __init__(self, loop: Eqn, both: Region) -> None:
+        self.loop, self.both, self.count = loop, both, len(loop.invars)
+        needed = needed_params(both, both.outvars[self.count :])[1 : 1 + self.count]
+        writes = {index: _small_writes(loop, index) for index in range(self.count) if needed[index]}
+        self.copied = [index for index, found in writes.items() if found is None]
+        self.undone = {index: found for index, found in writes.items() if found is not None}
+        self.writes = [write for found in self.undone.values() for write in found]
+        self.types: list[Type] = [loop.invars[index].aval for index in self.copied]
+        for write in self.writes:
+            src = write.invars[1].aval
+            self.types += [src.with_ints(src.shape), *[ScalarType(0, _INT64)] * src.ndim]
+        self.trip_bytes = sum(getattr(type_, "nbytes", 8) for type_ in self.types)
+
+    def counter(self, trip: Int) -> Var:
+        """The clamp changes no value, but gives the body the bounds that it was traced with."""
+        return index_var(al.clamp(trip, 0, counter_of(self.loop.params["body"]).hi))
+
+    def span(
+        self, first: Int, count: Int, most: int, carries: Sequence[Var], cotangents: Sequence[Var]
+    ) -> list[Var]:
+        """Reverses `count` trips, at most `most`, from `first`, at whose start the loop had `carries`."""
+        tapes = [_table(most, type_) for type_ in self.types]
+        ended = build_loop(count, [*carries, *tapes], functools.partial(self._record, first))
+        tapes, split = ended[self.count :], len(cotangents)
+
+        def back(turn: Int, *state: Var) -> list[Var]:
+            slot = al.clamp(al.sub(al.sub(count, 1), turn), 0, most - 1)
+            entries = iter([_loaded(tape, slot, type_) for tape, type_ in zip(tapes, self.types)])
+            known = {index: next(entries) for index in self.copied}
+            for (index, writes), carry in zip(self.undone.items(), state[split:]):
+                patches = [
+                    (next(entries), [narrowed(next(entries).aval.expr) for _ in carry.aval.shape])
+                    for _ in writes
+                ]
+                for old, offsets in reversed(patches):
+                    carry = placed(Tensor(carry), Tensor(old), offsets).ir
+                known[index] = carry
+            args = [known.get(index, var) for index, var in enumerate(carries)]
+            results = Rewriter().inline(self.both, self.counter(al.add(first, slot)), *args, *state[:split])
+            return [*results[self.count :], *(known[index] for index in self.undone)]
+
+        return build_loop(count, [*cotangents, *(ended[index] for index in self.undone)], back)[:split]
+
+    def _record(self, first: Int, slot: Int, *state: Var) -> list[Var]:
+        carries, tapes, recorder = state[: self.count], state[self.count :], _Recorder(self.writes)
+        stored = [_stored(tape, slot, carries[index]) for tape, index in zip(tapes, self.copied)]
+        results = recorder.inline(self.loop.params["body"], self.counter(al.add(first, slot)), *carries)
+        entries = [entry for write in self.writes for entry in recorder.entries[write]]
+        return [
+            *results,
+            *stored,
+            *(_stored(tape, slot, x) for tape, x in zip(tapes[len(stored) :], entries)),
+        ]
+
+
+class _Recorder(Rewriter):
+    """Before each of `writes`, takes the window that it is about to change, and the offsets."""
+
+    def __init__(self, writes: Sequence[Eqn]) -> None:
+        super().__init__()
+        self.entries: dict[Eqn, list[Var]] = {write: [] for write in writes}
+
+    def rewrite(self, eqn: Eqn) -> Sequence[Var]:
+        if eqn in self.entries:
+            (dst, src), offsets = self.operands(eqn), self.ints(eqn.params["offsets"])
+            self.entries[eqn] = [part(Tensor(dst), src.aval.shape, offsets).ir, *map(index_var, offsets)]
+        return self.copy(eqn)
+
+
+def _small_writes(loop: Eqn, index: int) -> list[Eqn] | None:
+    """The `assemble`s by which each trip changes a carry, if that is all it does and they are smaller."""
+    body, param = loop.params["body"], carry_params(loop)[index]
+    current, writes = body.outvars[index], []
+    for eqn in reversed(body.eqns):
+        if eqn.primitive is assemble_p and eqn.outvars[0] is current:
+            current = eqn.invars[0]
+            writes.append(eqn)
+    if current is not param or not writes:
+        return None
+    return writes[::-1] if 2 * sum(eqn.invars[1].aval.size for eqn in writes) <= param.aval.size else None
+
+
+def _table(slots: int, type_: Type) -> Var:
+    box = () if isinstance(type_, ScalarType) else type_.valid
+    return empty_p(shape=(slots, *type_.shape), dtype=type_.dtype, valid=(slots, *box))
+
+
+def _stored(table: Var, slot: Int, var: Var) -> Var:
+    if isinstance(var.aval, ScalarType):
+        var = full_p(shape=(), dtype=table.aval.dtype, value=var.aval.expr, weak=False)
+    ndim = var.aval.ndim
+    return placed(Tensor(table), rearrange(Tensor(var), [None, *range(ndim)]), [slot, *[0] * ndim]).ir
+
+
+def _loaded(table: Var, slot: Int, type_: Type) -> Var:
+    if isinstance(type_, ScalarType):
+        return scalar_p(expr=read_p(table, indices=(slot,), default=0).aval.expr, dtype=type_.dtype)
+    entry = part(Tensor(table), (1, *type_.shape), [slot, *[0] * type_.ndim])
+    return rearrange(entry, range(1, entry.ndim)).ir
