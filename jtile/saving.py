@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import inspect
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -23,7 +22,7 @@ from jtile.primitives.storage.writer import dump_program
 from jtile.primitives.types import TensorType
 
 FORMAT, VERSION = "jtile.program", 1
-_KINDS = [kind.name for kind in type(inspect.Parameter.KEYWORD_ONLY)]
+_KINDS = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD", "VAR_POSITIONAL", "KEYWORD_ONLY", "VAR_KEYWORD")
 _SETTLING_ROUNDS = 8
 
 
@@ -68,7 +67,7 @@ def from_json(text: str) -> tuple[str, tuple[Parameter, ...], Traced, bool]:
         program, names = _load_region(document), [item["name"] for item in document["inputs"]]
         given = sum(count_leaves(p.given) for p in parameters if not p.static and p.given is not None)
         expect(given == len(names), f"parameters with {len(names)} arrays", given)
-        results = jax.tree.structure(skeleton(document["results"]))
+        results: Any = jax.tree.structure(skeleton(document["results"]))
         expect(results.num_leaves == len(program.outvars), f"{len(program.outvars)} results", results)
         captured = list(map(_load_array, document["constants"]))
         return (

@@ -158,9 +158,9 @@ def checked(
     outcomes.append((f"the {backend!r} back end", results))
     dtypes = {var.aval.dtype for eqn in program.walk() for var in eqn.outvars}
     tolerance = max((float(jnp.finfo(dtype).eps) for dtype in dtypes if is_float(dtype)), default=0) ** 0.5
-    for (_, before), (culprit, after) in itertools.pairwise(outcomes):
-        for index, pair in enumerate(zip(before, after)):
-            changed = _changed(*pair, tolerance).sum()
+    for (_, earlier), (culprit, later) in itertools.pairwise(outcomes):
+        for index, (old, new) in enumerate(zip(earlier, later)):
+            changed = _changed(old, new, tolerance).sum()
             message = (
                 f"{culprit} changed {{}} element(s) of result {index}. Unless rounding broke a tie, "
                 'this is a fault in jtile; backend="xla" avoids it'

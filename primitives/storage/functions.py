@@ -59,7 +59,7 @@ def _has_own_derivative(jaxpr: Any) -> bool:
 
 
 def dump_function(fn: ScalarFn) -> dict[str, Any]:
-    avals = [var.aval for var in fn.jaxpr.invars]
+    avals: list[Any] = [var.aval for var in fn.jaxpr.invars]
     head = {"name": fn.name, "operands": [[aval.dtype.name, bool(aval.weak_type)] for aval in avals]}
     if fn.options is not None:
         return {**head, "options": list(map(_plain, fn.options))}

@@ -68,7 +68,7 @@ class _Reader:
         self.count = 0
         number = fields.integer(0, len(functions) - 1)
         self.readers = param_readers(self.expression, lambda value: functions[number(value)])
-        self.controls = {"loop": self.loop, "while_loop": self.while_loop, "cond": self.cond}
+        self.controls: dict[str, Callable[..., list[Var]]] = {"loop": self.loop, "while_loop": self.while_loop, "cond": self.cond}
 
     def region(self, data: Any, *params: Var) -> list[Var]:
         self.known = self.known.new_child()

@@ -20,7 +20,7 @@ DTYPES = {**_DTYPES, "i32": np.int32, "i16": np.int16, "i8": np.int8, "u8": np.u
 DTYPES = {name: np.dtype(dtype) for name, dtype in DTYPES.items()}
 JTILE_NAMES = {**DTYPES, "jt": jt, "jnp": jnp, "last": int}
 MODEL_NAMES = {**DTYPES, "jt": model, "jnp": np, "last": model.Last}
-_QUICK_RUNS, _THOROUGH_RUNS = 1, 60
+_NOISY_RUNS = (0, 1, 2, 5, 15, 45)  # added in turn, until the spread explains a result
 
 
 def as_model_value(argument, dtype):
@@ -47,6 +47,10 @@ class Case:
         """The program, for `jt.kernel`. It gives a flat tuple."""
         return self._defined(JTILE_NAMES)
 
+    @functools.cached_property
+    def _model(self):
+        return self._defined(MODEL_NAMES)
+
     def inputs(self, trial=0):
         rng, drawn = np.random.default_rng([self.seed, trial]), {}
         for name, (_, draw) in self.parameters.items():
@@ -68,7 +72,7 @@ class Case:
     def _modelled(self, args, **arithmetic):
         with values.arithmetic(**arithmetic):
             operands = map(as_model_value, args, (dtype for dtype, _ in self.parameters.values()))
-            results = self._defined(MODEL_NAMES)(*operands)
+            results = self._model(*operands)
             tensors = [x if isinstance(x, values.Tensor) else values.whole(x, np.int32) for x in results]
             return [x.padded().astype(np.float64) for x in tensors], [x.dtype for x in tensors]
 
@@ -83,7 +87,7 @@ class Case:
         types = [(x.shape, dtype) for x, dtype in zip(expected, dtypes)]
         assert [(x.shape, x.dtype) for x in results] == types, f"the types should be {types}\n{self.source}"
         runs = [expected]
-        for count in (0, _QUICK_RUNS, _THOROUGH_RUNS):
+        for count in _NOISY_RUNS:
             runs += [self._modelled(args, noise=np.random.default_rng([count, n]))[0] for n in range(count)]
             if not any((wrong := _strays(x, np.array(seen))).any() for x, seen in zip(results, zip(*runs))):
                 return
