@@ -23,7 +23,7 @@ from jtile.lowering.cpu.conversions import (
     to_memory,
 )  # fmt: skip
 from jtile.lowering.cpu.llvm import F32, F64, I32, Builder, Type, Value
-from jtile.lowering.cpu.vector_math import exponential, floats, special, trigonometric
+from jtile.lowering.cpu.vector_math import exponential, floats, iterative, special, trigonometric
 from jtile.lowering.cpu.vector_math.floats import Function, equal, greater, intrinsic, less, like, where
 from jtile.primitives.errors import UnsupportedError
 
@@ -139,6 +139,11 @@ _FLOAT: dict[str, Function] = {
     "digamma": special.digamma,
     "bessel_i0e": special.bessel_i0e,
     "bessel_i1e": special.bessel_i1e,
+    "igamma": iterative.igamma,
+    "igammac": iterative.igammac,
+    "regularized_incomplete_beta": iterative.betainc,
+    "zeta": iterative.zeta,
+    "polygamma": iterative.polygamma,
 }
 # These give one of a narrow float's own values, so their results need no rounding.
 _EXACT = {"neg", "abs", "sign", "max", "min", "clamp", "floor", "ceil", "rem"}

@@ -234,8 +234,8 @@ def test_conversions(source):
 
 
 def test_an_unsupported_primitive_is_named():
-    with pytest.raises(UnsupportedError, match="`igamma` on float32"):
-        run(lambda x: [lax.igamma(x, x)], np.ones(4, np.float32))
+    with pytest.raises(UnsupportedError, match="`igamma_grad_a` on float32"):
+        run(lambda x: [lax.igamma_grad_a(x, x)], np.ones(4, np.float32))
 
 
 # Approximated functions
@@ -337,6 +337,55 @@ def test_errors_are_within_the_documented_bounds(name, dtype, count):
     [results] = run(all_of([getattr(lax, name)]), *args)
     error, point = worst_error(name, args, results)
     assert error <= BOUNDS[name][dtype], point
+
+
+ITERATED = {  # the reference, and its arguments from three positive numbers
+    "igamma": (lambda a, x: mp.gammainc(a, 0, x, regularized=True), lambda a, b, c: (a, b)),
+    "igammac": (lambda a, x: mp.gammainc(a, x, regularized=True), lambda a, b, c: (a, b)),
+    "betainc": (
+        lambda a, b, x: mp.betainc(a, b, 0, x, regularized=True),
+        lambda a, b, c: (a, b, c / (1 + c)),
+    ),
+    "zeta": (lambda s, q: mp.zeta(s, q), lambda a, b, c: (1 + a, b)),
+    "polygamma": (
+        lambda n, x: mp.polygamma(int(n), x),
+        lambda a, b, c: (np.floor(a) % 8, np.where(c < 1, b, -b)),
+    ),
+}
+
+
+@pytest.mark.parametrize("count", [50, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ITERATED)
+def test_iterated_functions(name, count):
+    reference, arguments = ITERATED[name]
+    args = arguments(*10 ** np.random.default_rng(0).uniform(-2, 2, (3, count)))
+    with mp.workprec(800 if name == "zeta" else 100):  # mpmath's zeta has only absolute precision
+        expected = [float(reference(*point)) for point in zip(*args)]
+    for machine in MACHINES[:2]:
+        [actual] = run(all_of([getattr(lax, name)]), *args, machine=machine)
+        np.testing.assert_allclose(actual, expected, rtol=1e-11, atol=1e-300)
+
+
+def test_iterated_functions_at_the_edges_of_their_domains():
+    nan, inf = np.nan, np.inf
+    cases = {  # the arguments, then the result
+        lax.igamma: [
+            (2, 0, 0),
+            (0, 2, 1),
+            (2, inf, 1),
+            (inf, 2, 0),
+            (0, 0, nan),
+            (-1, 2, nan),
+            (2, nan, nan),
+        ],
+        lax.igammac: [(2, 0, 1), (0, 0.5, 0), (2, inf, 0), (2, -1, nan), (inf, inf, nan), (1e30, 9e29, 1)],
+        lax.betainc: [(2, 3, 0, 0), (2, 3, 1, 1), (2, 3, 1.5, nan), (2, 3, -1, nan), (-1, 3, 0.5, nan)],
+        lax.zeta: [(1, 2, inf), (0.5, 2, nan), (2, 0, inf), (2.5, -0.5, nan), (2, inf, 0), (2, -1e30, nan)],
+        lax.polygamma: [(-1, 2, nan), (0.5, 2, nan), (1, 0, inf), (1, nan, nan)],
+    }
+    for function, rows in cases.items():
+        *args, expected = np.float32(rows).T
+        assert_same(run(all_of([function]), *args)[0], expected, function, *args)
 
 
 def every_function(x, y):

@@ -21,10 +21,10 @@ from jtile.lowering.cpu.vector_math.floats import (
     horner,
     in_float64,
     is_finite,
+    is_whole,
     less,
     like,
     minimum,
-    nearest,
     out_of_line,
     sqrt,
     where,
@@ -225,8 +225,8 @@ def _positive_power(x: Value, y: Value) -> Value:
 
 @out_of_line
 def power(x: Value, y: Value) -> Value:
-    whole = equal(nearest(y), y)
-    odd = whole & ~equal(nearest(y * 0.5), y * 0.5)
+    whole = is_whole(y)
+    odd = whole & ~is_whole(y * 0.5)
     result = where(equal(absolute(x), 1) & ~is_finite(y) & whole, 1, _positive_power(absolute(x), y))
     result = where(odd & has_sign(x), -result, result)
     result = where(less(x, 0) & is_finite(x) & ~whole, math.nan, result)

@@ -61,6 +61,10 @@ def is_finite(x: Value) -> Value:
     return less(absolute(x), np.inf)
 
 
+def is_whole(x: Value) -> Value:
+    return equal(nearest(x), x)
+
+
 def has_sign(x: Value) -> Value:
     return less(bits(x), 0)
 

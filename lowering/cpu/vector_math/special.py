@@ -14,10 +14,10 @@ from jtile.lowering.cpu.vector_math.floats import (
     fma,
     greater,
     in_float64,
+    is_whole,
     less,
     like,
     minimum,
-    nearest,
     out_of_line,
     sqrt,
     where,
@@ -68,7 +68,7 @@ def lgamma(x: Value) -> Value:
     negative = less(x, -(2.0**-60))
     result = stirling - log(where(negative, absolute(product / x / sinpi(x)) * math.pi, product))
     result = where(negative, -result, where(equal(x, 1) | equal(x, 2), 0, result))
-    return where(equal(x, math.inf) | (negative & equal(nearest(x), x)), math.inf, result)
+    return where(equal(x, math.inf) | (negative & is_whole(x)), math.inf, result)
 
 
 @out_of_line
@@ -78,7 +78,7 @@ def digamma(x: Value) -> Value:
     z, product, derivative = _shift_up(where(negative, 1 - x, x))
     result = log(z) - 0.5 / z - fitted("digamma", 1 / (z * z)) / (z * z) - derivative / product
     result = where(negative, result - math.pi / tanpi(x), result)
-    return where(negative & equal(nearest(x), x), math.nan, result)
+    return where(negative & is_whole(x), math.nan, result)
 
 
 @out_of_line
