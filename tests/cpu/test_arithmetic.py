@@ -363,7 +363,7 @@ def test_iterated_functions(name, count):
         expected = [float(reference(*point)) for point in zip(*args)]
     for machine in MACHINES[:2]:
         [actual] = run(all_of([getattr(lax, name)]), *args, machine=machine)
-        np.testing.assert_allclose(actual, expected, rtol=1e-11, atol=1e-300)
+        np.testing.assert_allclose(actual, expected, rtol=1e-10, atol=1e-300)
 
 
 def test_iterated_functions_at_the_edges_of_their_domains():

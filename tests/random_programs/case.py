@@ -47,7 +47,7 @@ class Case:
         """The program, for `jt.kernel`. It gives a flat tuple."""
         return self._defined(JTILE_NAMES)
 
-    @functools.cached_property
+    @cached_property
     def _model(self):
         return self._defined(MODEL_NAMES)
 
