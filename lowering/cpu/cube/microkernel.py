@@ -179,9 +179,7 @@ class MicroKernel:
     def _read(self, builder: Builder, pointer: Value) -> list[Value]:
         unit, dtype = self.unit, self.panel.dtype
         stored = load_vectors(builder, conversions.memory_type(dtype), pointer, self.panel.vectors)
-        if dtype != unit.operand:
-            stored = [unit.operands(conversions.from_memory(x, dtype), dtype) for x in stored]
-        return [builder.bitcast(x, unit.word) for x in stored]
+        return [unit.words(x, dtype) for x in stored]
 
     def _update(
         self, builder: Builder, column: Value, words: Sequence[Value], totals: Sequence[Value]

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from jtile.lowering.cpu.context import Context
 from jtile.lowering.cpu.cube import staging
 from jtile.lowering.cpu.cube.blocking import Blocking
-from jtile.lowering.cpu.cube.microkernel import MicroKernel, Panel, row_blocks
-from jtile.lowering.cpu.cube.staging import piece, round_up
+from jtile.lowering.cpu.cube.microkernel import LINE, MicroKernel, Panel, row_blocks
+from jtile.lowering.cpu.cube.staging import divides, piece, round_up
 from jtile.lowering.cpu.cube.units import Unit
-from jtile.lowering.cpu.llvm import Builder, Int, Value, known, multiple_of
+from jtile.lowering.cpu.llvm import Int, Value, known, multiple_of
 from jtile.lowering.cpu.packed import Packed
 from jtile.lowering.cpu.tiles import Memory, Tile
 
@@ -43,7 +43,26 @@ class OuterProduct:
 
             builder.loop(0, columns if plan.slab < self.b.shape[1] else 1, slab, step=plan.slab)
 
+        self._prefetch_first_slab()
         self._for_each_block(k_block)
+
+    def _prefetch_first_slab(self) -> None:
+        """A window at a run-time offset is seldom in the caches, and prefetches overlap its misses best."""
+        builder, plan, source = self.builder, self.plan, self.plan.source
+        if not isinstance(source, Memory) or isinstance(source.start, int):
+            return
+        extents = list(map(builder.minimum, self.b.box, (plan.depth, plan.slab)))
+        rows = source.window((), (plan.depth, plan.slab), extents).transpose(
+            (1, 0) if plan.is_transposed else (0, 1)
+        )
+
+        def prefetch(row: Int) -> None:
+            line = LINE // source.dtype.itemsize
+            builder.loop(
+                0, rows.box[1], lambda at: builder.prefetch(rows.address(builder, (row, at)), 2), step=line
+            )
+
+        builder.loop(0, rows.box[0], prefetch)
 
     def _for_each_block(self, k_block: Callable[[Int, Int], None]) -> None:
         """Calls `k_block(start, extent)` along K; at least once, since an empty K gives zeros."""
@@ -140,7 +159,7 @@ class OuterProduct:
             stage_and_sweep()
             return
         assert isinstance(b, Memory | Packed)
-        is_whole = builder.compare("==", b.box[1], plan.width) & _divides(builder, direct.depth, b.box[0])
+        is_whole = builder.compare("==", b.box[1], plan.width) & divides(builder, direct.depth, b.box[0])
         if plan.passes == 1 or plan.is_ready(direct):
             builder.branch(is_whole, lambda: sweep(direct, b.address(builder)), stage_and_sweep)
             return
@@ -153,9 +172,3 @@ class OuterProduct:
             is_whole & builder.compare(">=", a.box[0], rows), stage_while_multiplying, stage
         )
         sweep(staged, words.base, known(done))
-
-
-def _divides(builder: Builder, divisor: int, extent: Int) -> Value:
-    if multiple_of(extent) % divisor == 0:
-        return builder.value(True)
-    return builder.compare("==", extent % divisor, 0)

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import replace
 from typing import TypeVar
 
+import numpy as np
+
+from jtile.lowering.cpu import conversions
 from jtile.lowering.cpu.context import Context
 from jtile.lowering.cpu.cube.units import Unit
-from jtile.lowering.cpu.llvm import Builder, Int, Value, multiple_of
+from jtile.lowering.cpu.llvm import I64, PTR, VOID, Builder, Int, Value, multiple_of
 from jtile.lowering.cpu.nests import chunks, power_of_two_above
 from jtile.lowering.cpu.packed import Packed, concatenate
 from jtile.lowering.cpu.tiles import Memory, Point, Tile
-from jtile.lowering.cpu.transposes import copy_transposed
+from jtile.lowering.cpu.transposes import copy_transposed, transpose_block
 
 Size = TypeVar("Size", int, Value, Int)
 
@@ -31,6 +35,12 @@ def piece(builder: Builder, extent: Int, start: Int, size: int) -> Int:
     if isinstance(extent, int) and extent > 0 and extent % size == 0:
         return size
     return builder.minimum(extent - start, size)
+
+
+def divides(builder: Builder, divisor: int, extent: Int) -> Value:
+    if multiple_of(extent) % divisor == 0:
+        return builder.value(True)
+    return builder.compare("==", extent % divisor, 0)
 
 
 def sources(tile: Tile) -> list[Memory | Packed]:
@@ -141,10 +151,60 @@ def _row(builder: Builder, unit: Unit, tile: Tile, first: Int, i: int, columns: 
 
 
 def _transpose_words(context: Context, unit: Unit, tile: Tile, words: Memory, steps: Int) -> None:
-    builder = context.builder
-    in_place = isinstance(tile, Memory) and is_in_words(tile, unit) and tile.strides[0] % unit.group == 0
-    rows = tile if isinstance(tile, Memory) and in_place else stage_rows(context, unit, tile)
-    pointers = words.address(builder), rows.address(builder)
-    copy_transposed(
-        builder, unit.word, *pointers, words.strides[0], rows.strides[0] // unit.group, steps, tile.box[0]
+    """`tile` is `[X, K]`. Whole blocks of plain memory take a short cut."""
+    builder, lanes = context.builder, unit.lanes(context.target)
+
+    def any_shape() -> None:
+        in_place = isinstance(tile, Memory) and is_in_words(tile, unit) and tile.strides[0] % unit.group == 0
+        rows = tile if isinstance(tile, Memory) and in_place else stage_rows(context, unit, tile)
+        pointers, strides = (
+            (words.address(builder), rows.address(builder)),
+            (words.strides[0], rows.strides[0] // unit.group),
+        )
+        copy_transposed(builder, unit.word, *pointers, *strides, steps, tile.box[0])
+
+    if not isinstance(tile, Memory) or tile.strides[1] != 1:
+        any_shape()
+        return
+    key = unit, tile.dtype, tile.strides[0], words.strides[0]
+
+    def whole_blocks() -> None:
+        name = builder.module.internal(
+            key, VOID, [PTR, PTR, I64, I64], functools.partial(_transpose_blocks, *key)
+        )
+        builder.call(
+            name,
+            VOID,
+            tile.address(builder),
+            words.address(builder),
+            *map(builder.value, (tile.box[0], steps)),
+        )
+
+    is_whole = divides(builder, lanes, tile.box[0]) & divides(builder, lanes * unit.group, tile.box[1])
+    builder.branch(is_whole, whole_blocks, any_shape)
+
+
+def _transpose_blocks(
+    unit: Unit,
+    dtype: np.dtype,
+    stride: int,
+    pitch: int,
+    builder: Builder,
+    source: Value,
+    words: Value,
+    rows: Value,
+    steps: Value,
+) -> None:
+    lanes = unit.lanes(builder.target)
+    stored = conversions.memory_type(dtype).of(lanes * unit.group)
+
+    def block(row: Int, step: Int) -> None:
+        corner = builder.offset(source, stored, row * stride + step * unit.group)
+        lines = [builder.load(stored, builder.offset(corner, stored, i * stride)) for i in range(lanes)]
+        corner = builder.offset(words, unit.word, step * pitch + row)
+        for i, line in enumerate(transpose_block(builder, [unit.words(line, dtype) for line in lines])):
+            builder.store(line, builder.offset(corner, unit.word, i * pitch))
+
+    builder.loop(
+        0, rows, lambda row: builder.loop(0, steps, functools.partial(block, row), step=lanes), step=lanes
     )

@@ -46,6 +46,12 @@ class Unit:
         exact = self.operand if self.operand.kind == "i" else self.accumulator  # nothing needs rounding
         return conversions.to_memory(conversions.convert(x, dtype, exact), self.operand)
 
+    def words(self, stored: Value, dtype: np.dtype) -> Value:
+        """Elements of `dtype`, as loaded from memory, as this unit's words."""
+        if dtype != self.operand:
+            stored = self.operands(conversions.from_memory(stored, dtype), dtype)
+        return stored.builder.bitcast(stored, self.word)
+
 
 def _floats(builder: Builder, a: Value, b: Value, total: Value) -> Value:
     return builder.intrinsic("fmuladd", a, b, total)
