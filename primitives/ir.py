@@ -19,6 +19,7 @@ from jtile.primitives import compat
 from jtile.primitives.compat import cached_property
 from jtile.primitives.errors import Line, TraceError, UnsupportedError, user_line
 from jtile.primitives.hints import Hints, current_hints, using_hints
+from jtile.primitives.printing import region_text
 from jtile.primitives.scalars.expr import Int, Role, Symbol, symbols_of
 from jtile.primitives.scalars.facts import NOTHING, Facts
 from jtile.primitives.types import ScalarType, Type, integer_range
@@ -165,6 +166,11 @@ class Region(core.Jaxpr):
     @cached_property
     def binds(self) -> frozenset[Symbol]:
         return type_symbols(self.scalar_params).union(*(eqn.binds for eqn in self.eqns))
+
+    def __str__(self) -> str:
+        return region_text(self)
+
+    __repr__ = __str__
 
     def walk(self) -> Iterator[Eqn]:
         """Every equation, those of nested regions too."""

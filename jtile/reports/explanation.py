@@ -72,9 +72,7 @@ class Explanation:
                 "; whole tiles have a path of their own" if loop.tile_paths > 1 else ""
             )
         for kernel in self.kernels:
-            tiles = f", tiles {kernel.tiles}" if kernel.tiles else ""
-            grid = f"grid ({', '.join(map(str, kernel.grid))})" if kernel.grid else "no grid"
-            yield f"kernel {plain_text(kernel.name)}: {kernel.unit}, {kernel.backend}, {grid}{tiles}"
+            yield f"kernel {plain_text(kernel.name)}: {kernel.summary}"
             yield "  " + " | ".join(" ".join(map(plain_text, group)) for group in kernel.groups)
             yield from (f"  note: {note}" for note in kernel.notes)
         if self.xla_ops:

@@ -33,6 +33,11 @@ class KernelReport:
     after: tuple[str, ...]  # the kernels whose results it needs
     notes: tuple[str, ...]
 
+    @property
+    def summary(self) -> str:
+        grid = f"grid ({', '.join(map(str, self.grid))})" if self.grid else "no grid"
+        return f"{self.unit}, {self.backend}, {grid}" + (f", tiles {self.tiles}" if self.tiles else "")
+
 
 def launches(program: Region) -> list[Eqn]:
     return [eqn for eqn in program.walk() if eqn.primitive is launch_p]

@@ -22,7 +22,7 @@ h1, td, summary { overflow-wrap: anywhere }
 h2 { border-bottom: 1px solid var(--rule); margin-top: 2rem }
 pre, code, svg { font: 12.5px/1.4 ui-monospace, monospace }
 pre { background: #8881; padding: .7rem; margin: 0; overflow: auto; max-height: 36rem }
-table { border-collapse: collapse; width: 100% }
+table { border-collapse: collapse; width: 100%; margin-top: 1rem }
 th, td { text-align: left; vertical-align: top; padding: .3rem .6rem; border-bottom: 1px solid var(--rule) }
 ul { margin: 0; padding-left: 1.2rem }
 summary { cursor: pointer; padding: .2rem 0 }
@@ -110,7 +110,7 @@ def _stages(plan: Explanation) -> _Html:
             "input", type="radio", name="stage", id=f"stage{place}", **({} if place else {"checked": ""})
         )
         yield _tag("label", title, for_=f"stage{place}")
-        yield _tag("pre", plan.stages[title].pretty_print(use_color=False))
+        yield _tag("pre", plan.stages[title])
 
     return _tag("div", *(part for stage in enumerate(plan.stages) for part in tab(*stage)), class_="stages")
 
@@ -152,10 +152,14 @@ def _clipped(text: str) -> str:
 
 
 def _kernel(kernel: KernelReport, plan: Explanation) -> _Html:
-    summary = f"{kernel.name}: {kernel.unit}, grid {list(kernel.grid)}, tiles {list(kernel.tiles)}"
     listing = [_tag("pre", code) for code in plan.listings.get(kernel.name, ())]
     notes = (_tag("p", note) for note in kernel.notes)
-    return _tag("details", _tag("summary", summary), *notes, _tag("div", *listing, class_="beside"))
+    return _tag(
+        "details",
+        _tag("summary", f"{kernel.name}: {kernel.summary}"),
+        *notes,
+        _tag("div", *listing, class_="beside"),
+    )
 
 
 def _paths(paths: Sequence[Path]) -> _Html:
