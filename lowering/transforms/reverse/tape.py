@@ -21,8 +21,8 @@ from jtile.primitives.ops.shapes import rearrange
 from jtile.primitives.ops.windows import assemble_p, read_p
 from jtile.primitives.rewriter import Rewriter
 from jtile.primitives.scalars import algebra as al
-from jtile.primitives.scalars.expr import Int, bounds
-from jtile.primitives.scalars.scalar import narrowed, scalar_p
+from jtile.primitives.scalars.expr import Expr, Int, bounds
+from jtile.primitives.scalars.scalar import clamp_p, narrowed, scalar_p
 from jtile.primitives.tensor import Tensor
 from jtile.primitives.types import ScalarType, TensorType, Type
 
@@ -64,21 +64,21 @@ def _checkpointed(reversal: _Reversal, length: int, levels: int, cotangents: Seq
                 loop.params["body"], reversal.counter(al.add(al.mul(span, length), n)), *args
             ),
         )
-        slot = al.add(*divides(al.add(span, 1)))
+        slot = _named(al.add(*divides(al.add(span, 1))))
         return [*carries, *(_stored(table, slot, var) for table, var in zip(state[len(types) :], carries))]
 
     def back(turn: Int, *state: Var) -> list[Var]:
-        span = al.sub(al.sub(spans, 1), turn)
+        span = _named(al.maximum(al.sub(al.sub(spans, 1), turn), 0))
         # The next span's number without its lowest bit names the latest checkpoint that is still there.
         lowest = al.add(1, *(al.mul(1 << level, bit) for level, bit in enumerate(divides(al.add(span, 1)))))
-        start = al.select(turn, al.sub(al.add(span, 1), lowest), 0)
-        slot, tables = al.add(*divides(start)), state[split:]
+        start = _named(al.maximum(al.select(turn, al.sub(al.add(span, 1), lowest), 0), 0))
+        slot, tables = _named(al.add(*divides(start))), state[split:]
         carries = [_loaded(table, slot, type_) for table, type_ in zip(tables, types)]
         moved = build_loop(
             al.sub(span, start), [*carries, *tables], lambda n, *args: advance(al.add(start, n), *args)
         )
         first = al.mul(span, length)
-        count = al.clamp(al.sub(trips, first), 0, length)
+        count = _named(al.clamp(al.sub(trips, first), 0, length))
         return [
             *reversal.span(first, count, length, moved[: len(types)], state[:split]),
             *moved[len(types) :],
@@ -107,7 +107,7 @@ class _Reversal:
 
     def counter(self, trip: Int) -> Var:
         """The clamp changes no value, but gives the body the bounds that it was traced with."""
-        return index_var(al.clamp(trip, 0, counter_of(self.loop.params["body"]).hi))
+        return index_var(_named(al.clamp(trip, 0, counter_of(self.loop.params["body"]).hi)))
 
     def span(
         self, first: Int, count: Int, most: int, carries: Sequence[Var], cotangents: Sequence[Var]
@@ -118,7 +118,7 @@ class _Reversal:
         tapes, split = ended[self.count :], len(cotangents)
 
         def back(turn: Int, *state: Var) -> list[Var]:
-            slot = al.clamp(al.sub(al.sub(count, 1), turn), 0, most - 1)
+            slot = _named(al.clamp(al.sub(al.sub(count, 1), turn), 0, most - 1))
             entries = iter([_loaded(tape, slot, type_) for tape, type_ in zip(tapes, self.types)])
             known = {index: next(entries) for index in self.copied}
             for (index, writes), carry in zip(self.undone.items(), state[split:]):
@@ -172,6 +172,11 @@ def _small_writes(loop: Eqn, index: int) -> list[Eqn] | None:
     if current is not param or not writes:
         return None
     return writes[::-1] if 2 * sum(eqn.invars[1].aval.size for eqn in writes) <= param.aval.size else None
+
+
+def _named(x: Int) -> Int:
+    """`x` as a symbol, so that later proofs need not look into the schedule's arithmetic."""
+    return clamp_p(expr=x).aval.expr if isinstance(x, Expr) and x.args else x
 
 
 def _table(slots: int, type_: Type) -> Var:

@@ -1,0 +1,24 @@
+"""`export`: a kernel, or any function that calls kernels, as a `jax.export.Exported`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jtile.lowering.cpu.runtime import TARGET_NAME
+from jtile.primitives.errors import DTypeError
+
+
+def export(kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> jax.export.Exported:
+    """`kernel`, compiled for arguments like these, which may be `jax.ShapeDtypeStruct`s.
+
+    Static arguments are built in. The result holds machine code, and runs wherever jtile is imported
+    and the CPU has the features of this one.
+    """
+    if not callable(kernel):
+        raise DTypeError(f"export takes a kernel or a function that calls kernels, but got {kernel!r:.60}")
+    jitted = jax.jit(kernel, static_argnames=getattr(kernel, "static_argnames", ()))
+    own_call = jax.export.DisabledSafetyCheck.custom_call(TARGET_NAME)
+    return jax.export.export(jitted, disabled_checks=[own_call])(*args, **kwargs)
