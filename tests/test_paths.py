@@ -5,6 +5,8 @@ import pytest
 from support import assert_close, f64, uniform
 
 import jtile as jt
+from jtile.lowering.cpu.costs import CpuModel
+from jtile.lowering.pipeline import stages
 
 X = uniform((352, 32))
 BLOCKS = f64(X).reshape(-1, 32, 32)
@@ -168,3 +170,21 @@ def test_whole_tiles_have_static_extents(kernel, backend):
         assert (plan.loops[0].tile_paths, len(plan.loops[0].paths[1])) == (2, 1)
         products = [eqn.outvars[0].aval.is_full for eqn in plan.lowered.walk() if eqn.label == "multiply"]
         assert sorted(products) == [False, True]
+
+
+def test_a_fork_never_copies_a_buffer_that_it_only_hands_on():
+    """Each trip would write its copy back whole, over the work of the trips running beside it."""
+
+    @jt.kernel
+    def two_outputs(x):
+        def row(i, outs):
+            first = outs[0].at[i].set(jt.exp(x[i]))
+            return first, jt.assemble(outs[1], jt.view(x, (1, 8), (i, 0), (1, i % 11)), (i, 0))
+
+        return jt.loop(0, len(x), row, (x, x[:, :16]))
+
+    x = uniform((256, 1024))
+    assert_close(two_outputs(x)[0], np.exp(f64(x)))
+    *_, (_, lowered) = stages(two_outputs.trace(x).jaxpr, CpuModel(), "two_outputs")
+    [fork] = [eqn for eqn in lowered.walk() if eqn.primitive.name == "cond"]
+    assert [var.aval.shape for var in fork.outvars] == [(256, 16)]

@@ -48,7 +48,16 @@ def build_cond(pred: Int, on_true: Branch, on_false: Branch) -> list[Var]:
         return list(on_true() if pred else on_false())
     facts = current_scope().facts
     taken = build_region([], on_true, facts.assuming(pred))
-    return cond_p(pred=pred, branches=(build_region([], on_false, facts.assuming(pred, False)), taken))
+    skipped = build_region([], on_false, facts.assuming(pred, False))
+    # A value that both branches just hand on stays itself. As a result it would be a copy, and a parallel
+    # loop would write all of that back over what other trips have done.
+    handed_on = [a is b for a, b in zip(skipped.outvars, taken.outvars, strict=True)]
+    branches = tuple(
+        Region([], [var for var, same in zip(branch.outvars, handed_on) if not same], branch.eqns)
+        for branch in (skipped, taken)
+    )
+    results = iter(cond_p(pred=pred, branches=branches))
+    return [var if same else next(results) for var, same in zip(taken.outvars, handed_on)]
 
 
 def _rewrite_cond(
