@@ -25,7 +25,7 @@ class Packed(Tile):
     origin: Memory
     row: Iota
     column: Iota
-    panel: int
+    panel: int  # a power of two, like `group`
     group: int
     panel_stride: int
 
@@ -38,8 +38,13 @@ class Packed(Tile):
         return replace(self, shape=how.shape, box=how.box, **parts)  # type: ignore[arg-type]
 
     def place(self, row: Any, column: Any) -> Any:
-        in_panel = (row // self.group * self.panel + column % self.panel) * self.group + row % self.group
-        return column // self.panel * self.panel_stride + in_panel
+        """Where an element lies in its matrix. Shifts and masks are cheaper than signed division."""
+        in_panel = (
+            (row & -self.group) * self.panel
+            + (column & (self.panel - 1)) * self.group
+            + (row & (self.group - 1))
+        )
+        return (column >> (self.panel.bit_length() - 1)) * self.panel_stride + in_panel
 
     def address(self, builder: Builder, index: Sequence[Int] = ()) -> Value:
         place = self.place(self.row.position(index), self.column.position(index))
