@@ -159,3 +159,20 @@ def test_updating_a_window_from_itself_copies_no_more_than_the_window():
         .compile()
     )
     assert compiled.memory_analysis().temp_size_in_bytes < 1 << 22
+
+
+def test_column_sums_fuse_with_row_wise_ops():
+    def backward(x):
+        rows = jt.softmax(x)
+        return rows, jt.sum(rows * x, 0)
+
+    x = uniform((2000, 300))
+    assert len(plan(backward, x.shape).kernels) == 2  # the second adds up the blocks
+    rows = np.exp(f64(x)) / np.exp(f64(x)).sum(1, keepdims=True)
+    for result, expected in zip(jt.kernel(backward)(x), (rows, (rows * x).sum(0))):
+        assert_close(result, expected)
+
+
+def test_a_split_sum_does_not_fuse_with_an_op_that_needs_its_axis_whole():
+    x = uniform((4000, 100))
+    assert_close(jt.kernel(lambda x: jt.sum(jt.cumsum(x, 0), 0))(x), np.cumsum(f64(x), 0).sum(0))

@@ -19,6 +19,7 @@ _CYCLE = 0.33
 _TASK = 60.0  # to claim a tile and set up its loops
 _DRAM_BYTE, _CACHE_BYTE = 0.06, 0.02
 _LAST_CACHE = 16 << 20
+_BLOCK_ROWS, _BLOCK_ELEMENTS = 16, 1 << 14
 _STREAMING_ROWS = 6  # a product with no more rows waits for memory alone
 _STREAM_START = 512  # bytes' worth of time before a contiguous run streams at full speed
 _CHEAP = {"add", "sub", "mul", "max", "min", "neg", "abs", "select_n", "convert_element_type", "integer_pow"}
@@ -155,6 +156,12 @@ class CpuModel(CostModel):
         depth, result = eqn.invars[0].aval.shape[axes[0]], eqn.outvars[0].aval
         if self.serial_time(eqn) + largest.nbytes * _CACHE_BYTE < 2 * self.thread_time:
             return None
+        is_outermost = math.prod(largest.shape[: axes[0]]) == 1
+        if eqn.primitive.name == "reduce" and is_outermost and largest.ndim - 1 not in eqn.params["axes"]:
+            # Column sums go by blocks of rows, so that they fuse with the row-wise ops around them.
+            rows = max(_BLOCK_ROWS, _BLOCK_ELEMENTS * depth // largest.size)
+            if depth >= 4 * self.workers * rows:
+                return rows
         # Tiles of the result alone would be too few, or would cut the operand's rows into short runs.
         shares = largest.size // depth // (512 if axes[-1] < largest.ndim - 1 else 1)
         if eqn.primitive.name == "reduce" and largest.ndim - 1 in eqn.params["axes"]:

@@ -15,9 +15,10 @@ from jtile.primitives.control.cond import cond_p
 from jtile.primitives.ir import Eqn, Region
 from jtile.primitives.ops.matmul import matmul_p
 from jtile.primitives.scalars.expr import bounds
-from jtile.primitives.types import Shape
+from jtile.primitives.types import Shape, TensorType
 
 _GUESSED_TRIPS = 64  # for a loop whose bounds say little
+_LONG_WINDOW = 256
 _KNOWN_TRIPS = 1 << 20
 
 
@@ -88,17 +89,27 @@ class CostModel(abc.ABC):
         # Workers start and end unevenly, which costs a part of a task.
         return (-(-tasks // self.workers) + 0.25) * each + self.thread_time / self.workers
 
-    def serial_time(self, eqn: Eqn) -> float:
-        """One worker's time for any equation, nested regions included."""
+    def serial_time(self, eqn: Eqn, repeats: int = 1) -> float:
+        """One worker's time for any equation, nested regions included, inside loops of `repeats` trips."""
         if eqn.regions:
-            times = list(map(self.region_time, eqn.regions))
-            return max(times) if eqn.primitive is cond_p else sum(times) * likely_trips(eqn)
+            trips = 1 if eqn.primitive is cond_p else likely_trips(eqn)
+            times = [self.region_time(region, repeats * max(trips, 1)) for region in eqn.regions]
+            return max(times) if eqn.primitive is cond_p else sum(times) * trips
         if not is_tileable(eqn):
             return 1.0
-        return self.op_time(eqn, [var.aval.shape for var in eqn.invars], eqn.outvars[0].aval.shape)
+        *operands, result = (_likely_shape(var.aval, repeats) for var in (*eqn.invars, eqn.outvars[0]))
+        return self.op_time(eqn, operands, result)
 
-    def region_time(self, region: Region) -> float:
-        return sum(map(self.serial_time, region.eqns))
+    def region_time(self, region: Region, repeats: int = 1) -> float:
+        return sum(self.serial_time(eqn, repeats) for eqn in region.eqns)
+
+
+def _likely_shape(type_: TensorType, repeats: int) -> Shape:
+    """A long ragged window in a loop is taken to be one trip's share of its array."""
+    return tuple(
+        extent if isinstance(extent, int) else min(size, max(_LONG_WINDOW, size // repeats))
+        for size, extent in zip(type_.shape, type_.valid)
+    )
 
 
 def _plain_tilings(sizes: Shape, choices: Sequence[Sequence[int]], workers: int) -> Iterator[tuple[int, ...]]:

@@ -65,12 +65,11 @@ class Partition:
     def tiling(self, group: Group) -> tuple[TileProblem, Tiling] | None:
         """How the ops of `group` are best tiled together, if they can be."""
         if group not in self._tilings:
-            problem = (
-                TileProblem(group.ops, self.flow.outputs(group.ops), self.flow.memory_order)
-                if self._tiles_together(group)
-                else None
-            )
-            self._tilings[group] = (problem, self.model.tiling(problem, self._final)) if problem else None
+            self._tilings[group] = None
+            if self._tiles_together(group):
+                problem = TileProblem(group.ops, self.flow.outputs(group.ops), self.flow.memory_order)
+                if problem.honours_splits:
+                    self._tilings[group] = problem, self.model.tiling(problem, self._final)
         return self._tilings[group]
 
     def duration(self, group: Group) -> float:
@@ -94,8 +93,6 @@ class Partition:
         loaded = [var for eqn in group.ops for var, _ in tiled_operands(eqn)]
         # A tile cannot use what is whole only after the last tile, nor look past its own part of a value.
         if any(writes_out(made[var]) if var in made else self.flow.sources([var]) & inside for var in loaded):
-            return False
-        if any(eqn.primitive is partial_p for eqn in group.ops) and len(self.flow.outputs(group.ops)) > 1:
             return False
         read = {self.flow.base(var) for var in loaded}
         return all(self._writes_in_place(eqn, made, read) for eqn in group.ops if eqn.primitive is assemble_p)

@@ -95,6 +95,12 @@ class TileProblem:
         loads = (load for eqn in eqns for load in self.operand_cuts(eqn) if load[0] not in self.producers)
         self.inputs = list(dict.fromkeys(loads))
 
+    @property
+    def honours_splits(self) -> bool:
+        """Whether each split axis is an axis of the grid, with one chunk size."""
+        splits = {(self.cuts[eqn][0], eqn.params["chunk"]) for eqn in self.eqns if eqn.primitive is partial_p}
+        return len(splits) == len({axis for axis, _ in splits} - {None})
+
     def operand_cuts(self, eqn: Eqn) -> list[tuple[Var, Cuts]]:
         own = self.cuts[eqn]
         return [
