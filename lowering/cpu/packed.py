@@ -12,7 +12,7 @@ import numpy as np
 
 from jtile.lowering.cpu import access, conversions
 from jtile.lowering.cpu.llvm import I64, Builder, Int, Type, Value, multiple_of
-from jtile.lowering.cpu.tiles import Iota, Memory, Point, Reindexing, Tile, iota
+from jtile.lowering.cpu.tiles import Iota, Memory, Point, Reindexing, Tile, iota, row_major
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +78,11 @@ class Packed(Tile):
             mask = None if point.count is None else builder.first_lanes(point.count, point.lanes)
             stored = builder.load(element.of(point.lanes), pointers, mask)
         return conversions.from_memory(stored, self.dtype)
+
+
+def has_dense_panels(data: Memory) -> bool:
+    axes = list(zip(data.shape, data.strides, row_major(data.shape)))[-3:]
+    return all(size == 1 or stride == dense for size, stride, dense in axes)
 
 
 def unpack(data: Memory, matrix: tuple[int, int], panel: int, group: int) -> Packed:

@@ -11,7 +11,7 @@ from jtile.lowering.cpu.cube.conv import Slide, emit_conv
 from jtile.lowering.cpu.cube.dot import emit_dot
 from jtile.lowering.cpu.emitter import Emitter, Rule
 from jtile.lowering.cpu.llvm import Builder, Value
-from jtile.lowering.cpu.nests import in_memory, store
+from jtile.lowering.cpu.nests import copy, in_memory, store
 from jtile.lowering.cpu.ops import indexing, pointwise, reductions, scans, shapes, sorting
 from jtile.lowering.cpu.program import Step
 from jtile.lowering.cpu.tiles import Box, Deferred, Memory, Shape, Tile
@@ -99,7 +99,8 @@ def _unpack(
     emitter: Emitter, step: Step, box: Box, data: Tile, *, layout: str, matrix: tuple[int, int]
 ) -> Tile:
     panel, group, *_ = blocking(layout, data.dtype, matrix)
-    return packed.unpack(in_memory(emitter, data), matrix, panel, group)
+    stored = data if isinstance(data, Memory) and packed.has_dense_panels(data) else copy(emitter, data)
+    return packed.unpack(stored, matrix, panel, group)
 
 
 def _conv(emitter: Emitter, step: Step, box: Box, x: Tile, w: Tile, *, groups: int, **window: Any) -> Tile:
