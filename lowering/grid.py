@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jtile.primitives.control.loop import loop_p
-from jtile.primitives.ir import Eqn, Region
+from jtile.primitives.ir import Eqn, Region, Var
 from jtile.primitives.scalars.expr import Int, bounds, symbols_of
 
 # Ops that cost next to nothing, so every grid step can repeat them.
@@ -26,13 +27,18 @@ def is_independent(eqn: Eqn) -> bool:
     return eqn.primitive is loop_p and bool(eqn.params["parallel"]) and not eqn.params["shared"]
 
 
-def sole_loop(region: Region, carries: list) -> Eqn | None:
-    """The independent loop that does all the work of `region` and updates exactly `carries`."""
+def sole_loop(region: Region, carries: Sequence[Var]) -> Eqn | None:
+    """The independent loop that does all the work of `region`, which is to update some of `carries`."""
     work = [eqn for eqn in region.eqns if eqn.primitive.name not in FREE_OPS]
     if len(work) != 1 or not is_independent(loop := work[0]):
         return None
-    peeks = any(set(carries).intersection(eqn.invars) for eqn in region.eqns if eqn is not loop)
-    return loop if not peeks and loop.invars == carries and loop.outvars == region.outvars else None
+    updated = dict(zip(loop.invars, loop.outvars))
+    peeks = any(updated.keys() & eqn.invars for eqn in region.eqns if eqn is not loop)
+    peeks |= bool(updated.keys() & loop.params["body"].uses.vars)
+    own = len(updated) == len(loop.invars) and updated.keys() <= set(carries)
+    return (
+        loop if own and not peeks and [updated.get(var, var) for var in carries] == region.outvars else None
+    )
 
 
 def grid_axes(launch: Eqn) -> list[GridAxis]:

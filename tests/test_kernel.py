@@ -103,3 +103,10 @@ def test_nz_layout_is_as_specified():
         expected = whole[batch, 16 * block : 16 * block + 16, 8 * panel : 8 * panel + 8]
         np.testing.assert_array_equal(packed.data[batch, panel, block], expected)
     np.testing.assert_array_equal(jt.unpack(packed), x)
+
+
+def test_functions_that_change_only_the_derivative_are_kept(kernel):
+    reverse = jax.custom_jvp(lambda x: x)
+    reverse.defjvps(lambda tangent, *_: -tangent)
+    loss = kernel(lambda x: jt.sum(x * jt.stop_gradient(x) + jt.map(reverse, x)))
+    assert_close(jax.grad(loss)(X), f64(X) - 1)

@@ -19,13 +19,14 @@ from jtile.primitives.scalars import algebra as al
 from jtile.primitives.scalars.expr import bounds
 
 
-def simplify(program: Region) -> Region:
-    return remove_dead_code(_Simplifier(program).run(program))
+def simplify(program: Region, keep_derivatives: bool = False) -> Region:
+    return remove_dead_code(_Simplifier(program, keep_derivatives).run(program))
 
 
 class _Simplifier(Rewriter):
-    def __init__(self, program: Region) -> None:
+    def __init__(self, program: Region, keep_derivatives: bool) -> None:
         super().__init__()
+        self.keep_derivatives = keep_derivatives
         self.made_by: dict[Var, Eqn] = {}
         self.launch: Eqn | None = None  # nothing is shared across a kernel's edge
         regions = [program, *(region for eqn in program.walk() for region in eqn.regions)]
@@ -70,18 +71,24 @@ class _Simplifier(Rewriter):
         trips, body, init = self.ints(eqn.params["trips"]), eqn.params["body"], self.operands(eqn)
         if bounds(trips)[1] <= 0:
             return init
-        idle = {
-            index: init[index]
-            for index, param in enumerate(carry_params(eqn))
-            if param is body.outvars[index]
-        }
-        idle = self.idle[body] = {} if eqn.params["variants"] else idle
+        idle = {index: var for index, var in enumerate(init) if _hands_on(eqn, index)}
+        self.idle[body] = idle
         return [idle.get(index, result) for index, result in enumerate(self.copy(eqn))]
 
     def inline(self, region: Region, *args: Var) -> list[Var]:
         # A carry that a loop hands on unchanged is its initial value.
         idle = self.idle.get(region, {})
         return super().inline(region, *(idle.get(index - 1, arg) for index, arg in enumerate(args)))
+
+
+def _hands_on(loop: Eqn, index: int) -> bool:
+    """Whether `loop` leaves a carry as it is, if perhaps by way of inner loops."""
+    body = loop.params["body"]
+    var = body.outvars[index]
+    for eqn in reversed(body.eqns):
+        if eqn.primitive is loop_p and var in eqn.outvars and _hands_on(eqn, place := eqn.outvars.index(var)):
+            var = eqn.invars[place]
+    return var is carry_params(loop)[index] and not loop.params["variants"]
 
 
 def _view(simplifier: _Simplifier, x: Var, **params: Any) -> Var | None:
@@ -119,8 +126,8 @@ def _reshaped(simplifier: _Simplifier, x: Var, *, shape: tuple[int, ...]) -> Var
     return None
 
 
-def _map(_: _Simplifier, *operands: Var, fn: Any) -> Var | None:
-    return operands[0] if fn.is_identity else None
+def _map(simplifier: _Simplifier, *operands: Var, fn: Any) -> Var | None:
+    return operands[0] if (fn.is_identity if simplifier.keep_derivatives else fn.keeps_value) else None
 
 
 def _assemble(_: _Simplifier, dst: Var, src: Var, *, offsets: Any, add: bool) -> Var | None:

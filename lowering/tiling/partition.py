@@ -55,6 +55,7 @@ class Partition:
         self._final = False
         for eqn in region.eqns:
             self._place(eqn)
+        self._join_vector_groups()
         merge_scopes(self.graph, lambda eqn: eqn.hints.fuse)
         merge_units(self.graph, self._shared_tensors(), self)
         self.groups = self.graph.in_order()
@@ -155,9 +156,22 @@ class Partition:
         same_shape = len(others) < len(eqn.invars) and eqn.outvars[0].aval.shape == last.outvars[0].aval.shape
         return same_shape and self.flow.sources(others).isdisjoint(group.ops)
 
-    def _gains(self, group: Group, own: Group) -> bool:
-        merged = self.graph.joined([group, own])
-        apart = self.duration(group) + self.duration(own) + self.model.launch_time
+    def _join_vector_groups(self) -> None:
+        """Joins all the groups around a tensor, which may pay where no two of them did on their own."""
+        tried = set()
+        for _, ops in sorted(self._shared_tensors(), key=lambda tensor: -tensor[0]):
+            groups = {self.graph.group_of[eqn] for eqn in ops}
+            if len(groups) < 2 or frozenset(groups) in tried or any(g.units != {"vector"} for g in groups):
+                continue
+            tried.add(frozenset(groups))
+            groups |= self.graph.between(groups)
+            merged = self.graph.joined(groups)
+            if merged.units == {"vector"} and len(merged.ops) <= _MAX_FUSED_OPS and self._gains(*groups):
+                self.graph.replace(groups, Group(merged.ops, merged.units))
+
+    def _gains(self, *groups: Group) -> bool:
+        merged = self.graph.joined(groups)
+        apart = math.fsum(map(self.duration, groups)) + self.model.launch_time * (len(groups) - 1)
         return self.tiling(merged) is not None and self.duration(merged) <= apart * _FUSION_BONUS
 
     def _shared_tensors(self) -> list[tuple[int, list[Eqn]]]:

@@ -20,8 +20,8 @@ from jtile.primitives.tensor import Tensor
 @cached
 def normal_form(program: Region) -> Region:
     """Loops have one body, views read from memory directly, and products are spelled in multiplications."""
-    program = simplify(expand_variants(program))
-    return simplify(_Normaliser(program).run(program))
+    program = simplify(expand_variants(program), keep_derivatives=True)
+    return simplify(_Normaliser(program).run(program), keep_derivatives=True)
 
 
 class _Normaliser(Rewriter):

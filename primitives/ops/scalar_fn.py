@@ -39,6 +39,7 @@ class ScalarFn:
     name: str
     jaxpr: Any
     call: Callable[..., Any]
+    flattened: bool = False  # whether `jaxpr` may have lost a derivative rule, as that of `stop_gradient`
     options: tuple[Any, ...] | None = None  # of a function in `LIBRARY`: its last, static arguments
 
     @property
@@ -47,6 +48,11 @@ class ScalarFn:
 
     @property
     def is_identity(self) -> bool:
+        """Whether it changes neither a value nor its derivatives."""
+        return self.keeps_value and not self.flattened
+
+    @property
+    def keeps_value(self) -> bool:
         return len(self.jaxpr.invars) == 1 and self.jaxpr.outvars[0] is self.jaxpr.invars[0]
 
     def apply(self, *arrays: Any) -> Any:
@@ -143,7 +149,7 @@ def trace_scalar_fn(fn: Callable[..., Any], name: str, signature: Signature) -> 
         flat, _ = compat.open_jaxpr(
             jax.make_jaxpr(lambda *xs: _interpret(jaxpr, xs, _inline))(*lifted, *avals)
         )
-    return ScalarFn(name, flat, call), consts
+    return ScalarFn(name, flat, call, flat is not jaxpr), consts
 
 
 @functools.lru_cache(maxsize=4096, typed=True)
