@@ -115,7 +115,7 @@ def _matched(gradients: Any, arguments: Arguments) -> list[Any]:
         shapes, wanted = [jnp.shape(x) for x in given], [x.shape for x in leaves if _is_float(x)]
         if shapes != wanted:
             raise ShapeError(
-                f"a backward function must return a dict whose {name!r} has the shapes {wanted}, but got {shapes}"
+                f"the gradients must be a dict whose {name!r} has the shapes {wanted}, but got {shapes}"
             )
         matched += [astype(given.pop(0), x.dtype) if _is_float(x) else None for x in leaves]
     return matched

@@ -1,5 +1,7 @@
 """Attention and NSA as their formulas say, one query at a time, in NumPy's float64."""
 
+import itertools
+
 import numpy as np
 from support import f64
 
@@ -35,7 +37,7 @@ def top_blocks(scores, count, config):
 
 
 def selected_keys(p, length, config):
-    """The tokens that the selected branch sees. A block scores by the tokens that it shares with each window."""
+    """What the selected branch sees. A block scores by the tokens that it shares with each window."""
     size, count = config.select_block, -(-length // config.select_block)
     windows, blocks = np.arange(p.shape[1])[:, None] * config.stride, np.arange(count) * size
     shared = np.minimum(windows + config.block, blocks + size) - np.maximum(windows, blocks)
@@ -91,3 +93,36 @@ def paged(k, v, lengths, page, seed=0):
         return pages
 
     return nn.Paged(pool(k), v if isinstance(v, int) else pool(v), table)
+
+
+def nsa_gradients(q, branches, gates, d_out, lengths, config):
+    """Those of `sum(d_out * attention(...))`, in the order of its arguments."""
+    q, gates, d_out, scale = f64(q), f64(gates), f64(d_out), q.shape[-1] ** -0.5
+    branches = [(f64(k), f64(v)) for k, v in branches]
+    d_q, d_gates = np.zeros(q.shape), np.zeros(gates.shape)
+    d_branches = [(np.zeros(k.shape), np.zeros(v.shape)) for k, v in branches]
+    groups = np.split(np.arange(q.shape[2]), branches[0][0].shape[2])
+    for b, length in enumerate(lengths):
+        for t, (g, heads) in itertools.product(range(length), enumerate(groups)):
+            x, upstream = q[b, t, heads], d_out[b, t, heads]
+            seen = nsa_keys(x, branches[0][0][b, :, g], t + 1, config, scale)
+            for n, ((k, v), (d_k, d_v), rows) in enumerate(zip(branches, d_branches, seen)):
+                out, p = attend(x, k[b, rows, g], v[b, rows, g], scale)
+                gated = gates[b, t, heads, n, None] * upstream
+                d_p = gated @ v[b, rows, g].T
+                d_scores = p * (d_p - (p * d_p).sum(-1, keepdims=True)) * scale
+                d_gates[b, t, heads, n] = (upstream * out).sum(-1)
+                d_q[b, t, heads] += d_scores @ k[b, rows, g]
+                d_k[b, rows, g] += d_scores.T @ x
+                d_v[b, rows, g] += p.T @ gated
+    return d_q, *d_branches, d_gates
+
+
+def compress(x, weights, lengths, config):
+    x, (position, w1, w2) = f64(x), map(f64, weights)
+    out = np.zeros((len(x), rows_of(x.shape[1], config), x.shape[2], w2.shape[1]))
+    for b, length in enumerate(lengths):
+        for c, g in np.ndindex(rows_of(length, config), x.shape[2]):
+            h = (x[b, c * config.stride :, g][: config.block] + position).ravel() @ w1
+            out[b, c, g] = h / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (h + 0.044715 * h**3))) @ w2
+    return out

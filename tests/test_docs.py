@@ -10,7 +10,8 @@ import pytest
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
-SMALL_SIZES = {"gate_score.py": ["--width", "128"]}  # arguments for the examples that are slow by default
+# Arguments for the examples that are slow by default.
+SMALL_SIZES = {"gate_score.py": ["--width", "128"], "train_nsa.py": ["--quick"]}
 
 
 @pytest.mark.parametrize(
@@ -36,6 +37,8 @@ def test_links_to_files_resolve(page):
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda example: example.name)
 def test_example_runs(example, tmp_path):
+    if "from flax import" in example.read_text():
+        pytest.importorskip("flax.nnx", exc_type=ImportError)
     command = [sys.executable, example, *SMALL_SIZES.get(example.name, [])]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr

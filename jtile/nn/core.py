@@ -10,7 +10,7 @@ import numpy as np
 
 import jtile as jt
 from jtile.nn.checks import accumulator
-from jtile.nn.paged import Contiguous, Paged
+from jtile.nn.paged import Contiguous, Paged, check_rows
 from jtile.nn.queries import Queries, Tile
 
 CHUNK = 128  # keys
@@ -72,6 +72,7 @@ def fold(
     size, source = branch.chunk_size, branch.source
     first, shared_end = branch.span(tile.sequence, tile.position)
     shared_first, end = branch.span(tile.sequence, tile.position + jt.maximum(tile.count - 1, 0))
+    check_rows(tile.sequence, jt.where(tile.count > 0, end, 0), source.capacity)
     end = jt.clip(end, 0, source.capacity)
     if branch.blocks:
         count, block = branch.blocks.of(tile)

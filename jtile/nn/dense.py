@@ -60,7 +60,7 @@ def attention(
 def paged_attention(
     q: Any, cache: Paged, lengths: Any, *, window: int | None = None, scale: float | None = None
 ) -> Any:
-    """Causal attention of `q [B, s, H, D]`, the last `s` of each sequence's `lengths` tokens, over `cache`."""
+    """Causal attention of `q [B, s, H, D]`, the last `s` of each sequence's `lengths` tokens."""
     if window is not None:
         require_count("window", window)
     queries = Queries.of(q, {"the cache's": cache}, lengths, scale, decoding=True)

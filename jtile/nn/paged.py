@@ -123,7 +123,7 @@ class Paged:
         return found[0], found[0][:, : self.v] if self.is_latent else found[1]
 
     def gather(self, sequence: Any, group: Any, start: Any, size: int, count: Any) -> list[jt.Tensor]:
-        """A copy, from each pool, of any `count` rows from `start` on. Those of missing pages are left out."""
+        """A copy, from each pool, of any `count` rows from `start` on, less those of missing pages."""
         piece = min(size, self.page)
 
         def copy(row: Any, rows: Any, carry: Any) -> Any:
@@ -140,7 +140,17 @@ class Paged:
 
 def _page_of(table: jt.Tensor, pool: jt.Tensor, sequence: Any, row: Any, count: Any) -> jt.Scalar:
     """The page that holds `count` rows from `row` on."""
-    return jt.read(table, sequence, row // pool.shape[1], default=-1)
+    pages, slot = pool.shape[0], row // pool.shape[1]
+    page = jt.read(table, sequence, slot, default=-1)
+    message = (
+        "sequence {} uses slot {} of its table, but that holds the page number {} and there are {} pages"
+    )
+    jt.check((count <= 0) | ((page >= 0) & (page < pages)), message, sequence, slot, page, pages)
+    return page
+
+
+def check_rows(sequence: Any, rows: Any, capacity: int) -> None:
+    jt.check(rows <= capacity, "sequence {} has {} rows, but there is room for {}", sequence, rows, capacity)
 
 
 def _by_pages(page: int, start: Any, stop: Any, body: Any, init: Any) -> Any:
@@ -165,6 +175,7 @@ def _append(pools: Any, table: Any, new: Any, lengths: Any, counts: Any) -> Any:
     def sequence(b: jt.Scalar, pools: Any) -> Any:
         start = jt.read(lengths, b)
         stop = start + jt.clip(jt.read(counts, b), 0, tokens)
+        check_rows(b, stop, slots * page)
 
         def write(row: Any, count: Any, pools: Any) -> Any:
             source = (b, jt.maximum(row - start, 0), 0, 0)

@@ -123,10 +123,11 @@ def attention(
     config: Config = DEFAULT,
     scale: float | None = None,
 ) -> Any:
-    """NSA for whole sequences: `q [B, T, H, D]` and `gates [B, T, H, 3]` give `[B, T, H, Dv]`, 0 past `lengths`.
+    """NSA for whole sequences: `q [B, T, H, D]` and `gates [B, T, H, 3]` give `[B, T, H, Dv]`.
 
     Each branch is a pair `(k, v)` of `[B, rows, G, D]` and `[B, rows, G, Dv]`, with a row for each token
-    or, when compressed, for each window. No gradient flows through the choice of blocks.
+    or, when compressed, for each window. The result is 0 past `lengths`. No gradient flows through the
+    choice of blocks.
     """
     pairs = {"compressed": compressed, "selected": selected, "window": window}
     return _forward(_prefill_problem(q, gates, lengths, config, scale, **pairs))

@@ -30,7 +30,7 @@ def _require_compressor(weights: Any, width: int, config: Config) -> None:
 
 @jt.kernel(static_argnames="config")
 def compress(x: Any, weights: Compressor, *, lengths: Any = None, config: Config = DEFAULT) -> Any:
-    """A row for each whole window of `x [B, T, G, D]`, as `[B, C, G, width]`; 0 for windows past `lengths`."""
+    """A row for each whole window of `x [B, T, G, D]`, as `[B, C, G, width]`; 0 past `lengths`."""
     require_config(config)
     require_floats("x", x, "B", "T", "G", "D")
     batch, tokens, groups, width = x.shape
@@ -63,7 +63,7 @@ def compress(x: Any, weights: Compressor, *, lengths: Any = None, config: Config
 def compress_new(
     cache: Paged, k_weights: Compressor, v_weights: Any, lengths: Any, new: int, *, config: Config = DEFAULT
 ) -> Any:
-    """Compresses only the windows that the last `new` of each sequence's `lengths` tokens in `cache` complete.
+    """Compresses the windows that the last `new` of each sequence's `lengths` tokens in `cache` complete.
 
     It gives the arguments for the compressed cache's `append`. A latent cache takes `None` for `v_weights`.
     """

@@ -25,7 +25,7 @@ def _per_row(name: str, counts: Any, leading: tuple[int, ...]) -> Any:
 
 @jt.kernel(static_argnames=("lead", "config"))
 def block_scores(p: Any, length: Any, *, lead: int | None = None, config: Config = DEFAULT) -> Any:
-    """The importance of each selection block, from the probabilities `p [..., heads, rows]` of `length` tokens.
+    """Each selection block's importance, from the probabilities `p [..., heads, rows]` of `length` tokens.
 
     By default `score[j]` sums, over the heads, `p[4j - lead] … p[4j - lead + 4]` weighted 1, 2, 2, 2, 1.
     `lead` defaults to the true overlap of windows with blocks, `block // stride - 1`, which is 1.
