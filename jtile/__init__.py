@@ -3,6 +3,7 @@
 # ruff: noqa: F401, F403
 
 from jtile import batching, differentiation  # these register the rules of JAX's transformations
+from jtile.exporting import export
 from jtile.gradient import with_gradient
 from jtile.kernels import Kernel, kernel
 from jtile.lowering.cpu.call import pallas_call

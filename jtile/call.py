@@ -12,6 +12,7 @@ from jax.interpreters import mlir, partial_eval
 
 from jtile.lowering.backends import run_program
 from jtile.lowering.transforms.programs import trimmed
+from jtile.primitives import compat
 from jtile.primitives.ir import Region
 from jtile.sharding import on_one_device, result_types, varying_alike
 
@@ -45,7 +46,7 @@ def _lower(platform: str | None, context: Any, *operands: Any, **params: Any) ->
     local = context.replace(
         avals_in=on_one_device(context.avals_in), avals_out=on_one_device(context.avals_out)
     )
-    with jax.enable_x64(True), jax.disable_jit(False):
+    with jax.enable_x64(True), jax.disable_jit(False), compat.without_mesh():
         return mlir.lower_fun(run)(local, *operands)
 
 

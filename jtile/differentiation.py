@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
@@ -47,7 +48,10 @@ def _kernel_jvp(primals: Any, tangents: Any, *, program: Region, **options: Any)
     )
     linear = linearise(program, wrt)
     if any(linear.moving):
-        known = kernel_p.bind(*primals, program=linear.forward, **options)
+        if options["check"]:  # the barrier keeps the checks alive for as long as the derivative is
+            checked = kernel_p.bind(*primals, program=program, **options)
+            primals, _ = lax.optimization_barrier((primals, checked))
+        known = kernel_p.bind(*primals, program=linear.forward, **{**options, "check": False})
         operands = [*primals, *known, *itertools.compress(tangents, wrt)]
         moved = tangent_p.bind(*operands, linear=linear, **options)
     else:

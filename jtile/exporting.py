@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jtile.lowering.cpu.runtime import TARGET_NAME
+from jtile.lowering.cpu.runtime import FFI_TARGET
 from jtile.primitives.errors import DTypeError
 
 
@@ -20,5 +20,5 @@ def export(kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> jax.export.
     if not callable(kernel):
         raise DTypeError(f"export takes a kernel or a function that calls kernels, but got {kernel!r:.60}")
     jitted = jax.jit(kernel, static_argnames=getattr(kernel, "static_argnames", ()))
-    own_call = jax.export.DisabledSafetyCheck.custom_call(TARGET_NAME)
+    own_call = jax.export.DisabledSafetyCheck.custom_call(FFI_TARGET)
     return jax.export.export(jitted, disabled_checks=[own_call])(*args, **kwargs)

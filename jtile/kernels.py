@@ -63,6 +63,8 @@ class Kernel:
         self._jitted = jax.jit(
             staged, static_argnames=self.static_argnames, donate_argnames=self.donate_argnames
         )
+        # A derivative may still need an argument, so under JAX's transformations nothing is donated.
+        self._borrowing = jax.jit(staged, static_argnames=self.static_argnames)
 
     def _stage(self, /, *args: Any, **kwargs: Any) -> Any:
         traced, arrays = self._trace(args, kwargs)
@@ -95,7 +97,8 @@ class Kernel:
         if is_tracing():
             return self._apply(*self._split(args, kwargs))
         try:
-            results = self._jitted(*args, **kwargs)
+            traced = self.donate_argnames and any(map(_is_tracer, jax.tree.leaves((args, kwargs))))
+            results = (self._borrowing if traced else self._jitted)(*args, **kwargs)
             return jax.block_until_ready(results) if self._may_fail else results
         except (TypeError, ValueError, OverflowError, jax.errors.JaxRuntimeError) as error:
             raise_failed_check(error)
@@ -157,6 +160,10 @@ class Kernel:
         for name, value in dynamic.items():
             for leaf in jax.tree.leaves(value):
                 require_argument(f"the argument {name!r} of {self.name}", leaf)
+
+
+def _is_tracer(leaf: Any) -> bool:
+    return isinstance(leaf, jax.core.Tracer)
 
 
 def _as_argument(leaf: Any) -> Tensor | Scalar:

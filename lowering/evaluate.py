@@ -62,6 +62,7 @@ class Evaluator:
 
     def __init__(self) -> None:
         self.values: dict[Var, Any] = {}
+        self.undefined: set[Var] = set()  # memory that holds nothing yet, so need not be copied
         self.known: ChainMap[Any, Any] = ChainMap()  # symbols, and the expressions evaluated so far
 
     def integer(self, x: Int) -> Any:
@@ -122,6 +123,10 @@ class Evaluator:
     def compute(self, eqn: Eqn, operands: list[Boxed], params: dict[str, Any]) -> Any:
         assert eqn.primitive.compute is not None
         return eqn.primitive.compute(*operands, **params)
+
+    def emit_empty(self, eqn: Eqn) -> None:
+        self.undefined.update(eqn.outvars)
+        self.emit_pure(eqn)
 
     def emit_scalar(self, eqn: Eqn) -> None:
         """Its type says all there is to know."""

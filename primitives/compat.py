@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 import jax
+from jax._src import config
 from jax.extend import core
 
 _T = TypeVar("_T")
@@ -26,6 +28,13 @@ class cached_property(Generic[_T]):
 
 def debug_info(name: str) -> Any:
     return core.DebugInfo("jtile", name, None, None)
+
+
+@contextlib.contextmanager
+def without_mesh() -> Iterator[None]:
+    """Traces as on one device, even within `shard_map`, whose checks Pallas would otherwise have to serve."""
+    with config._check_vma(False), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        yield
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:

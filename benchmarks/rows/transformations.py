@@ -39,7 +39,9 @@ def gate_gradient(rows, width, dtype):
 
 
 def softmax_gradient(rows, width):
-    return gradient(ragged_softmax, softmax_in_jax, (uniform((rows, width), size=4), lengths(rows, width)), 1e-5)
+    return gradient(
+        ragged_softmax, softmax_in_jax, (uniform((rows, width), size=4), lengths(rows, width)), 1e-5
+    )
 
 
 def matmul_in_jax(a, b):

@@ -104,7 +104,8 @@ class KernelBody(Evaluator):
         if eqn not in self.scratch:  # nothing will overwrite it, so the value will do
             return self.bind(eqn.outvars, [self.get(source)])
         buffer = Buffer(self.scratch[eqn])
-        self.store(buffer, self.get(source), source.aval)
+        if source not in self.undefined:
+            self.store(buffer, self.get(source), source.aval)
         self.bind(eqn.outvars, [buffer])
 
     def emit_assemble(self, eqn: Eqn) -> None:

@@ -15,7 +15,7 @@ from jtile.lowering.buffers import overwritten
 from jtile.lowering.evaluate import Evaluator, as_int64, escaping, tensor_results
 from jtile.lowering.grid import grid_axes
 from jtile.lowering.pallas.kernel_body import Buffer, KernelBody
-from jtile.primitives.ir import Eqn, Region, Var
+from jtile.primitives.ir import Eqn, Region
 from jtile.primitives.ops.windows import copy_p
 from jtile.primitives.types import TensorType
 
@@ -40,11 +40,6 @@ class Launcher(Evaluator):
     def __init__(self, runner: Runner) -> None:
         super().__init__()
         self.runner = runner
-        self.undefined: set[Var] = set()
-
-    def emit_empty(self, eqn: Eqn) -> None:
-        self.undefined.update(eqn.outvars)
-        self.emit_pure(eqn)
 
     def emit_launch(self, eqn: Eqn) -> None:
         body: Region = eqn.params["body"]

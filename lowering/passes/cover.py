@@ -11,10 +11,12 @@ from jtile.lowering.buffers import carry_params
 from jtile.lowering.grid import is_independent
 from jtile.primitives.control.loop import counter_of, loop_p
 from jtile.primitives.ir import Eqn, Region, Var
+from jtile.primitives.ops import elementwise as ew
 from jtile.primitives.ops.creation import empty_like, full_p
 from jtile.primitives.ops.windows import assemble_p, fill_p
 from jtile.primitives.rewriter import Rewriter
 from jtile.primitives.scalars import algebra as al
+from jtile.primitives.tensor import Tensor
 
 
 def skip_covered_init(program: Region) -> Region:
@@ -41,8 +43,8 @@ def _covering_write(loop: Eqn, index: int, outer: list[Eqn]) -> Eqn | None:
         inner = user.outvars.index(result)
         direct = user.invars[inner] is carry and carry not in user.params["body"].uses.vars
         return _covering_write(user, inner, nest) if direct else None
-    sets = user.primitive is assemble_p and user.invars[0] is carry and not user.params["add"]
-    return user if sets and _tiles_everything(user, nest) else None
+    writes = user.primitive is assemble_p and user.invars[0] is carry
+    return user if writes and _tiles_everything(user, nest) else None
 
 
 def _tiles_everything(write: Eqn, nest: list[Eqn]) -> bool:
@@ -71,6 +73,9 @@ class _Coverer(Rewriter):
         operands = self.operands(eqn)
         for index in sorted(self.covered.get(eqn, ())):
             operands[index] = empty_like(operands[index].aval)
-        if eqn in self.writes and not operands[1].aval.is_full:
-            operands[1] = fill_p(operands[1], *self.copy(self.writes[eqn], shape=()))
-        return self.copy(eqn, operands)
+        if eqn not in self.writes:
+            return self.copy(eqn, operands)
+        [value], (dst, src) = self.copy(self.writes[eqn], shape=()), operands
+        if eqn.params["add"] and self.writes[eqn].params["value"] != 0:
+            src = ew.add(Tensor(value), Tensor(src)).ir
+        return self.copy(eqn, [dst, src if src.aval.is_full else fill_p(src, value)], add=False)

@@ -110,6 +110,8 @@ def _view(simplifier: _Simplifier, x: Var, **params: Any) -> Var | None:
 def _transpose(simplifier: _Simplifier, x: Var, *, axes: tuple[int | None, ...]) -> Var | None:
     if axes == tuple(range(x.aval.ndim)):
         return x
+    if simplifier.source(x, full_p):
+        return _reshaped(simplifier, x, shape=transpose_p.infer(x.aval, axes=axes).shape)
     if inner := simplifier.source(x, transpose_p):
         composed = tuple(None if axis is None else inner.params["axes"][axis] for axis in axes)
         source = inner.invars[0]

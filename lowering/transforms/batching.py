@@ -13,7 +13,6 @@ from typing import Any
 from jtile.lowering.buffers import origins
 from jtile.lowering.grid import FREE_OPS
 from jtile.lowering.passes.accesses import Opaque, follow
-from jtile.lowering.passes.dead_code import remove_dead_code
 from jtile.lowering.passes.ranks import expand_variants
 from jtile.lowering.transforms.batching_rules import BATCH_RULES, can_batch, stacked
 from jtile.lowering.transforms.boxes import part, placed
@@ -35,7 +34,7 @@ Axes = tuple[int | None, ...]
 @cached
 def batch_program(program: Region, size: int, axes: Axes) -> tuple[Region, Flags]:
     """`program` on parameters with a batch at `axes`, and which results have one, as their first axis."""
-    program = remove_dead_code(_OwnConstants().run(expand_variants(program)))
+    program = _OwnConstants().run(expand_variants(program))
     batched = [var for var, axis in zip(program.invars, axes) if axis is not None]
     front, rest, varying = _split(program, batched)
     looped = {var for eqn in rest for var in eqn.outvars}

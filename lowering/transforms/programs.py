@@ -25,7 +25,7 @@ def build_program(types: Sequence[Type], body: Callable[..., Sequence[Var]]) -> 
     with new_program() as scope:
         params = [Var(renewed(type_)) for type_ in types]
         results = body(*params)
-    return remove_dead_code(Region(params, results, scope.eqns))
+    return Region(params, results, scope.eqns)
 
 
 def types_of(variables: Sequence[Var], chosen: Sequence[bool] | None = None) -> list[Type]:

@@ -25,7 +25,7 @@ _CALLS = {
 }
 _IDENTITIES = {
     *("stop_gradient", "copy", "copy_p", "broadcast_in_dim", "reshape", "squeeze", "pvary", "name"),
-    "optimization_barrier",
+    *("optimization_barrier", "reduce_sum"),
 }
 
 

@@ -23,7 +23,9 @@ def some_batched(case):
     rng, trials = np.random.default_rng(case.seed), [case.inputs(trial) for trial in range(BATCH)]
     mapped = rng.random(len(trials[0])) < 0.6
     mapped[rng.integers(len(mapped))] = True
-    elements = [[own if flag else first for own, first, flag in zip(one, trials[0], mapped)] for one in trials]
+    elements = [
+        [own if flag else first for own, first, flag in zip(one, trials[0], mapped)] for one in trials
+    ]
     args = [stacked(xs) if flag else xs[0] for xs, flag in zip(zip(*elements), mapped)]
     return elements, args, [0 if flag else None for flag in mapped]
 
@@ -48,7 +50,9 @@ class Problem:
         self.function, self.reference, self.rng = function, reference, np.random.default_rng(seed)
 
     def _arguments(self, floats, leaves):
-        return jax.tree.unflatten(self.tree, list((dict(enumerate(leaves)) | dict(zip(self.places, floats))).values()))
+        return jax.tree.unflatten(
+            self.tree, list((dict(enumerate(leaves)) | dict(zip(self.places, floats))).values())
+        )
 
     def evaluate(self, transform, *extra):
         """Runs `transform(function, point, *extra)`, with every length known only at run time."""
@@ -110,7 +114,10 @@ def compare_tangents(actual, expected, trusted):
 
 
 def compare_products(gradient, direction, weights, expected):
-    ours, theirs = (np.concatenate([[0], *((x * y).ravel() for x, y in zip(*pair))]) for pair in ((gradient, direction), (weights, expected)))
+    ours, theirs = (
+        np.concatenate([[0], *((x * y).ravel() for x, y in zip(*pair))])
+        for pair in ((gradient, direction), (weights, expected))
+    )
     room = TOLERANCE * (0.1 + np.linalg.norm(theirs))
     assert abs(ours.sum() - theirs.sum()) <= room, f"the gradient gives {ours.sum()}, not {theirs.sum()}"
 

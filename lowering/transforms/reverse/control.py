@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from jtile.lowering.buffers import carry_params
-from jtile.lowering.passes.accesses import Opaque
+from jtile.lowering.passes.accesses import Opaque, carry_accesses
 from jtile.lowering.passes.parallel import Dependent, is_shared
 from jtile.lowering.transforms.activity import mark_active
 from jtile.lowering.transforms.boxes import filled, padded
+from jtile.lowering.transforms.elementwise import pullback
 from jtile.lowering.transforms.programs import index_var
 from jtile.lowering.transforms.reverse.sweep import Sweep
 from jtile.lowering.transforms.reverse.tape import run_backward
@@ -99,9 +100,13 @@ def loop(sweep: Sweep, eqn: Eqn, *cotangents: Tensor | None) -> None:
 def _kind(loop: Eqn, index: int) -> str:
     """How the trips of a loop treat a carry."""
     try:
-        return "added to" if is_shared(loop, index) else "separate"
+        if not is_shared(loop, index):
+            return "separate"
     except (Opaque, Dependent):
         return "ordered"
+    sums = [access.eqn.params["fn"] for access in carry_accesses(loop, index) if access.kind == "sum"]
+    derivatives = [pullback(fn, place) for fn in sums for place in range(2)]  # it may have a rule of its own
+    return "added to" if all(one and one.fn.is_identity for one in derivatives) else "ordered"
 
 
 def _carried(cotangent: Tensor | None, carry: Var) -> Var:
