@@ -70,7 +70,7 @@ def run(frame):
         scratch = Fenced(launch.scratch_bytes, at_end)
         addresses = [fenced[place].address for place in (*operands, *results)]
         pointers = (c_void_p * len(addresses))(*addresses)
-        for task in range(tasks(pointers)):
+        for task in range(tasks(pointers))[:: -1 if at_end else 1]:  # their order must not matter
             tile(pointers, scratch.address, task)
     for data, size in results:
         ctypes.memmove(data, fenced[data, size].address, size)

@@ -21,14 +21,14 @@ def main():
     faulthandler.enable()
     deadline, faulty = time.monotonic() + 60 * options.minutes, set()
     for count, seed in enumerate(itertools.count(options.seed), 1):
-        for way in options.ways:
-            print(f"\rseed {seed} on {way:10} {len(faulty)} faulty of {count}", end="", flush=True)
-            try:
-                examine(seed, way)
-            except Exception:
-                faulty.add(seed)
-                print(f"\nFAULT: seed {seed} on {way}\n{traceback.format_exc(-8)}")
-                break
+        # One way a program: a new program finds more than the same one run again.
+        way = options.ways[seed % len(options.ways)]
+        print(f"\rseed {seed} on {way:10} {len(faulty)} faulty of {count}", end="", flush=True)
+        try:
+            examine(seed, way)
+        except Exception:
+            faulty.add(seed)
+            print(f"\nFAULT: seed {seed} on {way}\n{traceback.format_exc(-8)}")
         if count % 20 == 0:
             jax.clear_caches()
         if time.monotonic() > deadline:

@@ -18,9 +18,17 @@ from random_programs import model, values
 _DTYPES = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16, "f8": ml_dtypes.float8_e5m2}
 DTYPES = {**_DTYPES, "i32": np.int32, "i16": np.int16, "i8": np.int8, "u8": np.uint8, "bool": np.bool_}
 DTYPES = {name: np.dtype(dtype) for name, dtype in DTYPES.items()}
-JTILE_NAMES = {**DTYPES, "jt": jt, "jnp": jnp, "last": int}
-MODEL_NAMES = {**DTYPES, "jt": model, "jnp": np, "last": model.Last}
 _NOISY_RUNS = (0, 1, 2, 5, 15, 45)  # added in turn, until the spread explains a result
+
+
+def _constant(shape, dtype):
+    return np.random.default_rng(0).integers(0, 5, shape).astype(dtype)
+
+
+# What a generated program may use. `constant` makes an array for it to close over.
+JTILE_NAMES = {**DTYPES, "jt": jt, "jnp": jnp, "last": int, "constant": _constant}
+MODEL_NAMES = {**DTYPES, "jt": model, "jnp": np, "last": model.Last}
+MODEL_NAMES["constant"] = lambda shape, dtype: values.whole(_constant(shape, dtype), dtype)
 
 
 def as_model_value(argument, dtype):

@@ -10,6 +10,7 @@ from random_programs.operations import OPERATIONS
 from random_programs.writer import NUMBERS, Writer, listed
 
 _MAX_DEPTH = 3
+_FAVOURS = (0.1, 1, 1, 1, 5)  # each program leans on a few families, so that rare pairs meet
 
 
 def generate(seed, *, smooth=False, without=(), statements=None):
@@ -27,6 +28,7 @@ def generate(seed, *, smooth=False, without=(), statements=None):
 class _Generator(Writer):
     STRUCTURES = (
         ("loop", 16),
+        ("tiled_loop", 10),
         ("scattered_loop", 2),
         ("while_loop", 3),
         ("cond", 6),
@@ -37,12 +39,14 @@ class _Generator(Writer):
     def __init__(self, seed, smooth, without):
         super().__init__(seed, smooth)
         self.operations = [
-            (write, weight)
+            (write, weight * self.one_of(*_FAVOURS))
             for name, (write, weight, differentiable) in OPERATIONS.items()
             if name not in without and (differentiable or not smooth)
         ]
         self.structures = [
-            (getattr(self, name), weight) for name, weight in self.STRUCTURES if name not in without
+            (getattr(self, name), weight * self.one_of(*_FAVOURS))
+            for name, weight in self.STRUCTURES
+            if name not in without
         ]
         self.without = without
 
@@ -200,6 +204,48 @@ class _Generator(Writer):
         results = self._unpacked(f"jt.loop({start}, {stop}, {body}, {listed(init)}{options})", len(init))
         self._publish(() if given else results)
         return results
+
+    def tiled_loop(self):
+        """A tensor taken tile by tile, as a user would write it: the tiles cover the result or its box."""
+        shape = self.shape(source := self.pick(NUMBERS, (1, 2, 2, 3)))
+        tile = [max(-(-size // self.between(1, 5)), 1) for size in shape]
+        dtype = self.type_of(source)
+        init = self.one_of(source, *[f"jt.full({shape}, {self.between(0, 1)}, {dtype})"] * 3)
+
+        def nest(init, offsets, axes):
+            if not axes:
+                self.let(f"jt.view({source}, {tuple(tile)}, {listed(offsets)})")
+                self.statements(self.between(0, 3))
+                return self.let(
+                    f"jt.assemble({init}, {self.shaped(tile, dtype)}, {listed(offsets)})", listed=False
+                )
+            axis, name, index = axes[0], self.fresh("body"), self.fresh("k")
+            stop = self.one_of(shape[axis], f"{source}.valid_shape[{axis}]")
+            step, moved = self.one_of(1, 1, tile[axis]), {axis: f"{index} * {tile[axis]}"}
+            if step > 1:
+                moved = {axis: index}
+            elif len(axes) > 1 and self.chance(0.3):  # two axes in one loop
+                inner = max(-(-shape[axes[1]] // tile[axes[1]]), 1)
+                moved = {
+                    axis: f"{index} // {inner} * {tile[axis]}",
+                    axes[1]: f"{index} % {inner} * {tile[axes[1]]}",
+                }
+                stop = f"({stop} + {tile[axis] - 1}) // {tile[axis]} * {inner}"
+            else:
+                stop = f"({stop} + {tile[axis] - 1}) // {tile[axis]}"
+            self.names[index], self.names["carry"] = model._Index(0), [eval(init, self.names)]
+            with self.block(f"def {name}({index}, carry):"):
+                self.indices += [index] * (step == 1)
+                [carry] = self._unpacked("carry", 1)
+                inside = [moved.get(one, offset) for one, offset in enumerate(offsets)]
+                result = nest(carry, inside, axes[len(moved) :])
+                self.lines.append(f"return ({result},)")
+            unroll = ", unroll=(2,)" * self.chance(0.15)
+            return self._unpacked(f"jt.loop(0, {stop}, {name}, ({init},), {step=}{unroll})", 1)[0]
+
+        axes = self.random.sample(range(len(shape)), self.between(1, len(shape)))
+        tile = [size if axis in axes else shape[axis] for axis, size in enumerate(tile)]
+        self._publish([nest(init, [0] * len(shape), axes)])
 
     def scattered_loop(self):
         """A loop declared parallel, whose offsets are data: distinct where it sets, and any where it adds."""

@@ -176,6 +176,8 @@ class Last(int):
 
 
 def _get_item(x, index):
+    if isinstance(index, Tensor):
+        return take(x, index, 0)
     slices, sizes, axes = _spans(x, index)
     return _rearranged(Tensor(x.data[slices], sizes, x.dtype), axes)
 
@@ -189,6 +191,8 @@ class _At(NamedTuple):
 
     def set(self, value, add=False):
         x, index = self
+        if isinstance(index, Tensor):
+            return scatter(x, index, value, 0, add)
         slices, sizes, axes = _spans(x, index)
         if not isinstance(value, Tensor):
             return _written(x, slices, np.full(x.shape, value), add)
@@ -213,6 +217,15 @@ def _rearranged(x, axes):
 
 
 transpose = _rearranged
+
+
+def swapaxes(x, a, b):
+    return _rearranged(x, [{a: b, b: a}.get(axis, axis) for axis in range(x.ndim)])
+
+
+def moveaxis(x, source, destination):
+    others = [axis for axis in range(x.ndim) if axis != source]
+    return _rearranged(x, [*others[:destination], source, *others[destination:]])
 
 
 def expand_dims(x, axis):
@@ -250,6 +263,12 @@ def concatenate(parts, axis):
 
 def stack(parts, axis):
     return concatenate([expand_dims(x, axis) for x in parts], axis)
+
+
+def split(x, cuts, axis):
+    return [
+        x[_replaced([slice(None)] * x.ndim, axis, slice(*ends))] for ends in zip([0, *cuts], [*cuts, None])
+    ]
 
 
 def pad(x, widths, constant_values):
@@ -342,6 +361,28 @@ def softmax(x, axis):
 def log_softmax(x, axis):
     shift = np.expand_dims(_logsumexp(x, axis), axis)
     return Tensor(x.data - np.where(shift == -np.inf, 0, shift), x.shape, x.dtype)
+
+
+class _Chunks(tuple):
+    """An online softmax, as the scores and values that it has taken in."""
+
+    def result(self):
+        scores, values = (concatenate(parts, axis) for parts, axis in zip(zip(*self), (1, 0)))
+        return matmul(softmax(scores, 1), values)
+
+
+def softmax_init(shape):
+    return _Chunks()
+
+
+def softmax_update(state, scores, values):
+    keys = _min(scores.valid_shape[1], values.valid_shape[0])
+    chunk = view(scores, scores.shape, (0, 0), (None, keys)), view(values, values.shape, (0, 0), (keys, None))
+    return _Chunks([*state, chunk])
+
+
+def softmax_merge(a, b):
+    return _Chunks(a + b)
 
 
 def cumsum(x, axis, reverse=False):

@@ -89,6 +89,7 @@ def create(w):
         lambda: f"jt.full({shape}, {w.scalar(1)}, {w.dtype()})",
         lambda: f"jt.broadcast_to(jt.arange({shape[-1]}), {shape}).astype({w.dtype()})",
         lambda: w.new_tensor(shape, w.dtype(ANY)),
+        lambda: f"jt.fill(constant({shape}, {w.dtype()}))",
     )()
 
 
@@ -158,7 +159,7 @@ def _axis(w, name):
 def rearrange(w):
     shape, axis = w.shape(a := w.pick()), _axis(w, a)
     forms = [f"jt.transpose({a}, {tuple(w.random.sample(range(len(shape)), len(shape)))})"] * 3
-    forms.append(f"jt.flip({a}, {axis})")
+    forms += [f"jt.flip({a}, {axis})", f"jt.{w.one_of('swapaxes', 'moveaxis')}({a}, {axis}, {_axis(w, a)})"]
     if len(shape) < 4:
         forms += [f"jt.expand_dims({a}, {axis})", f"jt.broadcast_to({a}, {(w.between(1, 3), *shape)})"]
     if 1 in shape:
@@ -189,6 +190,7 @@ def join(w):
     return w.one_of(
         lambda: f"jt.concatenate([{a}, {w.shaped(other, w.type_of(a))}{f', {a}' * w.chance(0.2)}], {axis})",
         lambda: f"jt.stack([{a}, {w.shaped(shape, w.type_of(a))}], {axis})",
+        lambda: f"jt.split({a}, [{w.between(0, shape[axis])}], {axis})[{w.between(0, 1)}]",
         lambda: f"jt.pad({a}, {widths}, constant_values=1)",
         lambda: f"jt.{w.one_of('tril', 'triu')}({w.pick(ranks=(2, 3))}, {w.scalar(1)} % 5 - 2)",
     )()
@@ -247,6 +249,8 @@ def gather(w):
     along = (*shape[:axis], w.between(1, 20), *shape[axis + 1 :])
     name, picks = w.one_of(("take", along[axis : axis + 1]), ("take", (2, 3)), ("take_along_axis", along))
     if w.chance(0.1):
+        return f"{a}[{_indices(w, along[axis : axis + 1], shape[0])}]"
+    if w.chance(0.1):
         return f"jt.one_hot({_indices(w, shape[:2], 5)}, 5)"
     return f"jt.{name}({a}, {_indices(w, picks, shape[axis])}, {axis}, fill_value={w.between(0, 1)})"
 
@@ -257,6 +261,8 @@ def scatter(w, dst=None):
     along = (*shape[:axis], w.between(1, 6), *shape[axis + 1 :])
     indices = _indices(w, w.one_of(along, along[axis : axis + 1]), shape[axis])
     name = w.one_of("scatter", "scatter_add")
+    if axis == 0 and len(w.shape(w.let(indices, listed=False))) == 1 and w.chance(0.5):
+        return f"{dst}.at[{indices}].{w.one_of('set', 'add')}({w.shaped(along, w.type_of(dst))})"
     return f"jt.{name}({dst}, {indices}, {w.shaped(along, w.type_of(dst))}, {axis})"
 
 
@@ -277,6 +283,22 @@ def matmul(w):
     b = _weights(w, [*batch, *[shape[-1 - swap_a], columns][:: -1 if swap_b else 1]], dtype)
     narrow = f", out_dtype={dtype}" * (dtype in FLOATS and w.chance(0.2))
     return f"jt.matmul({a}, {b}{', transpose_a=True' * swap_a}{', transpose_b=True' * swap_b}{narrow})"
+
+
+@operation(1)
+def online_softmax(w):
+    (rows, keys), width = w.shape(first := w.pick(["f32"], [2])), w.between(1, 20)
+
+    def updated(state, scores):
+        values = w.shaped((keys, width), "f32")
+        return f"jt.softmax_update({state}, jt.clip({scores}, -30, 30), jt.clip({values}, -30, 30))"
+
+    state, second = (
+        updated(start := f"jt.softmax_init({(rows, width)})", first),
+        w.shaped((rows, keys), "f32"),
+    )
+    both = f"jt.softmax_merge({state}, {updated(start, second)})" if w.chance(0.5) else updated(state, second)
+    return f"{both}.result()"
 
 
 @operation(1)
