@@ -10,6 +10,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import hashlib
+import math
 import re
 import threading
 from collections.abc import Mapping, Sequence
@@ -23,7 +24,7 @@ from jax.interpreters import mlir
 
 from jtile.lowering.cpu import machine_code
 from jtile.lowering.cpu import xla_ffi as ffi
-from jtile.lowering.cpu.scheduler import ALIGNMENT, ATTRIBUTES, Kernel, scheduler_module
+from jtile.lowering.cpu.scheduler import ALIGNMENT, ATTRIBUTES, HUGE_PAGE, Kernel, scheduler_module
 from jtile.lowering.cpu.target import Target, get_target
 
 # Stored programs name this target: change its number when the attributes or the kernel ABI change.
@@ -56,12 +57,17 @@ def native_call(
     scratch = (
         [jax.ShapeDtypeStruct((workers * scratch_bytes + ALIGNMENT,), np.uint8)] if scratch_bytes else []
     )
+    sizes = {place: math.prod(type_.shape) * type_.dtype.itemsize for place, type_ in enumerate(out_types)}
+    new = [
+        place for place in sizes if sizes[place] >= 2 * HUGE_PAGE and place not in (aliases or {}).values()
+    ]
+    large = [number for place in new for number in (len(operands) + place, sizes[place])]
     results = _call_named(re.sub(r"[^A-Za-z0-9_]", "_", name)).bind(
         *operands,
         types=tuple(jax.core.ShapedArray(type_.shape, type_.dtype) for type_ in (*out_types, *scratch)),
         aliases=tuple((aliases or {}).items()),
         code=code,
-        launch=(key, workers, scratch_bytes),
+        launch=(key, workers, scratch_bytes, *large),
         needs=" ".join(sorted(_abilities(target))),
     )
     return list(results[: len(out_types)])

@@ -24,6 +24,8 @@ _BUCKETS = 1024
 _CLAIMS_PER_RANGE = 8  # a claim takes this fraction of what is left of a range
 _CURSOR_BYTES = 128  # each range's cursor has cache lines of its own, after the job
 _SPINS_BEFORE_YIELD = 20_000
+HUGE_PAGE = 2 << 20
+_MADV_HUGEPAGE = 14
 
 
 class Kernel(Structure):
@@ -33,7 +35,10 @@ class Kernel(Structure):
 
 
 class Launch(Structure):
-    """The `launch` attribute. Scratch, if there is any, is the call's last result."""
+    """The `launch` attribute. Scratch, if there is any, is the call's last result.
+
+    After these fields come the place among the buffers, and the bytes, of each large new result.
+    """
 
     _fields_ = (("key", c_int64), ("workers", c_int64), ("scratch_bytes", c_int64))
 
@@ -55,6 +60,7 @@ def scheduler_module(target: Target) -> Module:
         kernels=f"@kernels = internal global [{_BUCKETS} x ptr] zeroinitializer",
         describe="@describe = global ptr null",
         malloc="declare ptr @malloc(i64)",
+        madvise="declare i32 @madvise(ptr, i64, i32)",
         free="declare void @free(ptr)",
         sched_yield="declare i32 @sched_yield()",
         sched_getcpu="declare i32 @sched_getcpu()",
@@ -79,10 +85,13 @@ def _execute(b: Builder, frame: Value) -> Value:
             b.ret(_call(b, b.load(PTR, Value(PTR, "@describe", b)), PTR, frame))
 
     attributes = _get(b, _field(b, frame, ffi.CallFrame.attrs), ffi.Attrs.attrs)
-    launch = _get(b, b.load(PTR, b.offset(attributes, PTR, ATTRIBUTES.index("launch"))), ffi.Array.data)
+    numbers = b.load(PTR, b.offset(attributes, PTR, ATTRIBUTES.index("launch")))
+    launch = _get(b, numbers, ffi.Array.data)
     kernel = _find(b, _get(b, launch, Launch.key, I64))
     buffers, last_buffer = _data_pointers(b, frame)
     scratch = b.offset(last_buffer, I8, -b.cast("ptrtoint", last_buffer, I64) & (ALIGNMENT - 1))
+    if "linux" in b.target.triple:
+        _ask_for_huge_pages(b, buffers, launch, _get(b, numbers, ffi.Array.size, I64))
     tile = _get(b, kernel, Kernel.tile)
     count = _call(b, _get(b, kernel, Kernel.tasks), I64, buffers)
     wanted = b.value(b.minimum(count, _get(b, launch, Launch.workers, I64)))
@@ -105,6 +114,20 @@ def _execute(b: Builder, frame: Value) -> Value:
 
     b.branch(b.compare(">", workers, 1), together, alone)
     return null
+
+
+def _ask_for_huge_pages(b: Builder, buffers: Value, launch: Value, length: Value) -> None:
+    """A large result is often memory new to the process, whose page faults cost far more than writing it."""
+    fields = len(Launch._fields_)
+
+    def advise(result: Value) -> None:
+        place, size = (b.load(I64, b.offset(launch, I64, fields + 2 * result + n)) for n in range(2))
+        start = b.load(PTR, b.offset(buffers, PTR, place))
+        skipped = -b.cast("ptrtoint", start, I64) & (HUGE_PAGE - 1)
+        pages = b.offset(start, I8, skipped), (size - skipped) & -HUGE_PAGE
+        b.call("madvise", I32, *pages, b.constant(I32, _MADV_HUGEPAGE))
+
+    b.loop(0, (length - fields) // 2, advise)
 
 
 def _work(b: Builder, job: Value, worker: Value) -> Value:

@@ -30,12 +30,11 @@ class Derivative(NamedTuple):
 
     fn: ScalarFn
     needs: Flags
-    passes_on: bool  # it is the (co)tangent itself, to any order
 
     def __call__(self, changes: Sequence[Tensor], operands: Sequence[Var], result: Var) -> Tensor:
         given = itertools.compress([*changes, *map(Tensor, (*operands, result))], self.needs)
         args = [cast(x, param.aval.dtype) for x, param in zip(given, self.fn.jaxpr.invars, strict=True)]
-        return args[0] if self.passes_on else Tensor(map_p(*(x.ir for x in args), fn=self.fn))
+        return args[0] if self.fn.is_identity else Tensor(map_p(*(x.ir for x in args), fn=self.fn))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -90,7 +89,7 @@ def _derivative(fn: ScalarFn, name: str, both: Callable[..., Any], changes: list
     plain = trace_scalar_fn(lambda *args: jax.core.eval_jaxpr(jaxpr, [], *args)[0], name, signature)[0]
     scales = any(eqn.primitive.name in ("mul", "div") for eqn in plain.jaxpr.eqns)
     derived = _zero_for_zero(plain, count, signature) if scales and len(signature) > count else plain
-    return Derivative(derived, tuple(needs), plain.is_identity and not jaxpr.eqns)
+    return Derivative(derived, tuple(needs))
 
 
 def _given_result(jaxpr: Any) -> Any:
