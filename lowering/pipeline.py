@@ -11,6 +11,7 @@ from jtile.lowering.passes.parallel import mark_parallel_loops
 from jtile.lowering.passes.paths import specialise_paths
 from jtile.lowering.passes.ranks import expand_variants, unroll
 from jtile.lowering.passes.simplify import simplify
+from jtile.lowering.tiling.blocking import block_for_cache
 from jtile.lowering.tiling.launches import form_launches
 from jtile.lowering.tiling.model import CostModel
 from jtile.primitives.ir import Region
@@ -29,6 +30,7 @@ def passes(model: CostModel | None, name: str) -> list[tuple[str, Pass]]:
         ("parallel", mark_parallel_loops),
         ("cover", skip_covered_init),
         ("tile", functools.partial(form_launches, model=model, name=name)),
+        ("block", functools.partial(block_for_cache, model=model)),
         ("simplify tiles", simplify),
         ("ranks", unroll),
         ("paths", specialise_paths),

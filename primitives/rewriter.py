@@ -36,12 +36,15 @@ class Rewriter:
 
     def inline(self, region: Region, *args: Var) -> list[Var]:
         """Emits the equations of `region` into the current scope, and gives its results."""
+        self.bind(region, args)
+        self.emit_all(region.eqns)
+        return [self.var(var) for var in region.outvars]
+
+    def bind(self, region: Region, args: Sequence[Var]) -> None:
         for param, arg in zip(region.invars, args, strict=True):
             self.vars[param] = arg
             if isinstance(param.aval, ScalarType):
                 self.set_symbol(param.aval.expr, arg.aval.expr)
-        self.emit_all(region.eqns)
-        return [self.var(var) for var in region.outvars]
 
     def emit_all(self, eqns: Sequence[Eqn]) -> None:
         for eqn in eqns:

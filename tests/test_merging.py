@@ -176,3 +176,26 @@ def test_column_sums_fuse_with_row_wise_ops():
 def test_a_split_sum_does_not_fuse_with_an_op_that_needs_its_axis_whole():
     x = uniform((4000, 100))
     assert_close(jt.kernel(lambda x: jt.sum(jt.cumsum(x, 0), 0))(x), np.cumsum(f64(x), 0).sum(0))
+
+
+def test_large_ops_inside_a_loop_keep_no_large_intermediate(kernel, backend):
+    @kernel
+    def attend(q, k, lengths):
+        def sequence(b, out):
+            n = jt.read(lengths, b)
+            return out.at[b].set(jt.softmax(q[b, :n] @ k[b, :n].T) @ k[b, :n])
+
+        return jt.loop(0, q.shape[0], sequence, jt.zeros_like(q))
+
+    q, k, lengths = uniform((3, 700, 8)), uniform((3, 700, 8), seed=1), np.array([700, 0, 301], np.int32)
+    expected = np.zeros(q.shape)
+    for b, n in enumerate(lengths):
+        weights = np.exp(f64(q[b, :n]) @ k[b, :n].T)
+        expected[b, :n] = weights / weights.sum(1, keepdims=True) @ k[b, :n]
+    assert_close(attend(q, k, lengths), expected)
+    if backend == "cpu":
+        long = jax.ShapeDtypeStruct((3, 4096, 64), np.float32)
+        assert (
+            jax.jit(attend).lower(long, long, lengths).compile().memory_analysis().temp_size_in_bytes
+            < 1 << 24
+        )

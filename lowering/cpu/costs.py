@@ -18,6 +18,8 @@ from jtile.primitives.types import Shape
 _CYCLE = 0.33
 _TASK = 60.0  # to claim a tile and set up its loops
 _DRAM_BYTE, _CACHE_BYTE = 0.06, 0.02
+_COLD_BYTE = 0.1
+_FOLD_CYCLES = 12  # to reduce one vector to a scalar
 _LAST_CACHE = 16 << 20
 _BLOCK_ROWS, _BLOCK_ELEMENTS = 16, 1 << 14
 _STREAMING_ROWS = 6  # a product with no more rows waits for memory alone
@@ -40,7 +42,7 @@ class CpuModel(CostModel):
 
     def __init__(self) -> None:
         self.target = get_target()
-        self.workers = self.target.workers
+        self.workers, self.cache_bytes = self.target.workers, self.target.l2_bytes
 
     def op_time(self, eqn: Eqn, operands: Sequence[Shape], result: Shape) -> float:
         op, params = tile_op(eqn)
@@ -56,7 +58,9 @@ class CpuModel(CostModel):
         cycles = _CYCLES_PER_VECTOR.get(op.name, 1)
         if op.name == "map":
             cycles = sum(1 if step.primitive.name in _CHEAP else 8 for step in params["fn"].jaxpr.eqns)
-        return cycles * self._sweep_time(max(shapes, key=math.prod))
+        across_lanes = op.name == "reduce" and result[-1] != operands[0][-1]
+        folding = math.prod(result) * _FOLD_CYCLES * _CYCLE if across_lanes else 0
+        return cycles * self._sweep_time(max(shapes, key=math.prod)) + folding
 
     def _sweep_time(self, shape: Shape) -> float:
         """The time to pass over `shape` at one cycle a vector."""
@@ -114,6 +118,12 @@ class CpuModel(CostModel):
             if uses[var] > 1 or var in cube
         ]
         kept = Counter([*held, *reread])
+        # A large result lands in memory that no cache holds, and that may not even be mapped yet.
+        large = [eqn for eqn in problem.roots if eqn.outvars[0].aval.nbytes > 4 * self.target.l2_bytes]
+        cold = [
+            (_stored(eqn, work_shape(eqn)), _stored(eqn, problem.cuts[eqn]), eqn.outvars[0].aval)
+            for eqn in large
+        ]
 
         def task_time(tiles: Sequence[int]) -> float:
             compute = 0.0
@@ -129,7 +139,11 @@ class CpuModel(CostModel):
                 for tile in {cut(shape, cuts, tiles) for cuts in ways}
             )
             footprint = sum(4 * min(count, 4) * math.prod(cut(*tile, tiles)) for tile, count in kept.items())
-            return _TASK + max(compute, traffic) + 0.3 * min(compute, traffic) + self._spill_time(footprint)
+            written = sum(
+                math.prod(cut(shape, cuts, tiles)) * type_.dtype.itemsize for shape, cuts, type_ in cold
+            )
+            stalls = self._spill_time(footprint) + written * _COLD_BYTE
+            return _TASK + max(compute, traffic) + 0.3 * min(compute, traffic) + stalls
 
         return task_time
 

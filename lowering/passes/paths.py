@@ -72,7 +72,7 @@ class Specialiser(Rewriter):
         self.bodies: dict[Region, _Body] = {}
 
     def inline(self, region: Region, *args: Var) -> list[Var]:
-        super().inline(Region(region.invars, [], []), *args)
+        self.bind(region, args)
         counter = self.forking.get(region)
         forks = MAX_PATHS - 1 if region in self.forking else 0
         body = self.bodies[region] = _Body(region.outvars, self.ints(counter), forks)

@@ -10,7 +10,7 @@ from jtile.lowering.passes.dead_code import remove_dead_code
 from jtile.primitives.control.launch import launch_p
 from jtile.primitives.control.loop import loop_p
 from jtile.primitives.ir import Eqn, Op, Region, Var, current_scope
-from jtile.primitives.ops.creation import full_p
+from jtile.primitives.ops.creation import empty_p, full_p
 from jtile.primitives.ops.elementwise import map_p
 from jtile.primitives.ops.shapes import broadcast_p, reshape_p, transpose_p
 from jtile.primitives.ops.windows import assemble_p, copy_p, fill_p, view_p, written_box
@@ -117,7 +117,7 @@ def _transpose(simplifier: _Simplifier, x: Var, *, axes: tuple[int | None, ...])
         source = inner.invars[0]
         if transpose_p.infer(source.aval, axes=composed) == transpose_p.infer(x.aval, axes=axes):
             return simplifier.emit(transpose_p, [source], {"axes": composed})[0]
-    return None
+    return _of_empty(simplifier, x, transpose_p, axes=axes)
 
 
 def _reshaped(simplifier: _Simplifier, x: Var, *, shape: tuple[int, ...]) -> Var | None:
@@ -125,6 +125,19 @@ def _reshaped(simplifier: _Simplifier, x: Var, *, shape: tuple[int, ...]) -> Var
         return x
     if inner := simplifier.source(x, full_p):
         return simplifier.emit(full_p, [], {**inner.params, "shape": shape})[0]
+    return None
+
+
+def _broadcast(simplifier: _Simplifier, x: Var, *, shape: tuple[int, ...]) -> Var | None:
+    return _of_empty(simplifier, x, broadcast_p, shape=shape) or _reshaped(simplifier, x, shape=shape)
+
+
+def _of_empty(simplifier: _Simplifier, x: Var, op: Op, **params: Any) -> Var | None:
+    if simplifier.source(x, empty_p):
+        type_ = op.infer(x.aval, **params)
+        return simplifier.emit(
+            empty_p, [], {"shape": type_.shape, "dtype": type_.dtype, "valid": type_.valid}
+        )[0]
     return None
 
 
@@ -140,7 +153,7 @@ _RULES: dict[Op, Callable[..., Var | None]] = {
     view_p: _view,
     transpose_p: _transpose,
     reshape_p: _reshaped,
-    broadcast_p: _reshaped,
+    broadcast_p: _broadcast,
     map_p: _map,
     fill_p: lambda _, x, value: x if x.aval.is_full else None,
     assemble_p: _assemble,

@@ -67,7 +67,7 @@ class _Former(Rewriter):
     def inline(self, region: Region, *args: Var) -> list[Var]:
         if self.launch is not None:
             return super().inline(region, *args)
-        super().inline(Region(region.invars, [], []), *args)
+        self.bind(region, args)
         partition = Partition(region, self.model)
         self.free.update({eqn.outvars[0]: eqn for eqn in partition.flow.free})
         serial: list[Group] = []

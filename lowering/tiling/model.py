@@ -30,6 +30,7 @@ class Tiling(NamedTuple):
 
 class CostModel(abc.ABC):
     workers: int
+    cache_bytes: float = math.inf  # a larger intermediate inside a kernel is worth tiling again
     launch_time: float
     thread_time: float  # less work than this stays on one worker
     merge_cap: float = math.inf  # the most that a kernel merged from cube and vector groups may cost
