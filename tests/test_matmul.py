@@ -122,6 +122,27 @@ def test_operands_that_are_expressions(kernel):
     assert_close(result, np.exp(f64(x)) @ (f64(w) * f64(scale)))
 
 
+@pytest.mark.parametrize(
+    ("stored", "cast"),
+    [
+        ("int8", "bfloat16"),
+        ("uint8", "bfloat16"),
+        ("bfloat16", "float32"),
+        ("int16", "bfloat16"),
+        ("float16", "bfloat16"),
+        ("int8", "uint16"),
+        ("float16", "int32"),
+    ],
+)
+def test_a_cast_of_the_weights_counts(kernel, stored, cast):
+    x, w = (
+        (uniform((8, 70)) * 4 + 4).astype(jnp.dtype(cast)),
+        (uniform((70, 130), seed=1) * 1000).astype(np.int32),
+    )
+    w = (w / 3 if stored == "float16" else w).astype(jnp.dtype(stored))
+    assert_close(kernel(lambda x, w: x @ w.astype(cast))(x, w), f64(x) @ f64(w.astype(x.dtype)))
+
+
 def test_split_k_of_a_thin_result(kernel):
     a, b = uniform((3, 20_001), jnp.bfloat16), uniform((20_001, 40), jnp.bfloat16, seed=1)
     assert_close(kernel(jt.matmul)(a, b), f64(a) @ f64(b))

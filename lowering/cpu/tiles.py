@@ -269,6 +269,7 @@ class Map(Tile):
     function: Callable[..., Value]
     inputs: tuple[Tile, ...]
     work: int = 1
+    is_cast: bool = False  # whether `function` only converts its one operand to `dtype`
 
     pointwise = True
 

@@ -38,7 +38,7 @@ class Operand:
 def check_random_product(seed):
     rng = np.random.default_rng(seed)
     dtype = jnp.dtype(DTYPES[seed % len(DTYPES)])
-    choices = [1, 2, 4, 7, 16, 33], [1, 3, 16, 64, 77, 300], [1, 3, 16, 40, 64, 130, 600, 2100]
+    choices = [1, 2, 4, 7, 16, 33], [1, 3, 16, 64, 77, 300, 1101, 2304], [1, 3, 16, 40, 64, 130, 600, 2100]
     sizes = m, k, n = [int(rng.choice(each)) for each in choices]
     is_dynamic = rng.random(3) < 0.3
     extents = [int(rng.integers(size + 1)) if dynamic else size for size, dynamic in zip(sizes, is_dynamic)]

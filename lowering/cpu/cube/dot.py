@@ -12,11 +12,11 @@ from jtile.lowering.cpu.context import Context
 from jtile.lowering.cpu.cube import inner
 from jtile.lowering.cpu.cube.inner import InnerProduct
 from jtile.lowering.cpu.cube.outer import OuterProduct
-from jtile.lowering.cpu.cube.units import choose_unit
+from jtile.lowering.cpu.cube.units import choose_unit, holds
 from jtile.lowering.cpu.llvm import Int, known
 from jtile.lowering.cpu.nests import bound, collapse, nest, store
 from jtile.lowering.cpu.target import Target
-from jtile.lowering.cpu.tiles import Memory, Splat, Tile, leaves, nonempty
+from jtile.lowering.cpu.tiles import Map, Memory, Splat, Tile, leaves, nonempty
 
 
 def emit_dot(context: Context, a: Tile, b: Tile, box: Sequence[Int], accumulator: np.dtype) -> Memory:
@@ -65,6 +65,7 @@ def _multiply(context: Context, a: Tile, b: Tile, accumulator: np.dtype) -> Memo
     rows = math.prod(a.shape[loops:-1])
     is_inner = inner.suits(context.target, rows, right)
     unit = choose_unit(context.target, a.dtype, b.dtype, accumulator, biased=not is_inner)
+    b = _before_widening(b)
 
     def plan(index: Sequence[Int]) -> InnerProduct | OuterProduct:
         left = _merge_rows(a.transpose(range(loops, rank), index))
@@ -83,6 +84,16 @@ def _multiply(context: Context, a: Tile, b: Tile, accumulator: np.dtype) -> Memo
     with context.scope(), builder.when(nonempty(builder, box)):
         nest(builder, box[:loops], matrix)
     return result
+
+
+def _before_widening(tile: Tile) -> Tile:
+    """Skips casts that change no value, so that a micro-kernel can read narrow weights where they lie."""
+    while isinstance(tile, Map) and tile.is_cast:
+        (narrow,) = tile.inputs
+        if narrow.dtype == np.bool_ or not holds(tile.dtype, narrow.dtype):
+            break
+        tile = narrow.within(tile.box)
+    return tile
 
 
 def _batch_rank(a: Tile, b: Tile) -> int:

@@ -91,12 +91,7 @@ def choose_unit(
         (target.is_x86, Unit(np.dtype(np.int16), np.dtype(np.int32), _short_pairs)),
     ]
     for present, unit in special:
-        if (
-            present
-            and unit.accumulator == accumulator
-            and _holds(unit.operand, a)
-            and _holds(unit.operand, b)
-        ):
+        if present and unit.accumulator == accumulator and holds(unit.operand, a) and holds(unit.operand, b):
             return unit
     return plain_unit(accumulator)
 
@@ -106,6 +101,9 @@ def plain_unit(accumulator: np.dtype) -> Unit:
     return Unit(accumulator, accumulator, _floats if accumulator.kind == "f" else _integers)
 
 
-def _holds(operand: np.dtype, dtype: np.dtype) -> bool:
-    is_narrower = dtype.itemsize < operand.itemsize and (operand.kind != "i" or dtype.kind in "iub")
+def holds(operand: np.dtype, dtype: np.dtype) -> bool:
+    """Whether every value of `dtype` is one of `operand`."""
+    is_narrower = dtype.itemsize < operand.itemsize and (
+        operand.kind not in "iu" or dtype.kind in operand.kind + "ub"
+    )
     return dtype == operand or is_narrower

@@ -54,6 +54,7 @@ def elementwise(
     operands: Sequence[Tile],
     work: int = 1,
     box: Sequence[Int] | None = None,
+    is_cast: bool = False,
 ) -> Tile:
     """`function(builder, *values)` of operands that are 0-d or of equal rank. By default boxes intersect."""
     shape = np.broadcast_shapes(*(x.shape for x in operands))
@@ -65,7 +66,7 @@ def elementwise(
     inputs = tuple(stretch(context, x, shape, box) if shape else materialise(context, x) for x in operands)
     if len(values := [x.value for x in inputs if isinstance(x, Splat)]) == len(inputs):
         return Splat(shape, np.dtype(dtype), box, function(context.builder, *values))
-    return Map(shape, np.dtype(dtype), box, function, inputs, work)
+    return Map(shape, np.dtype(dtype), box, function, inputs, work, is_cast)
 
 
 def apply(context: Context, primitive: str, *operands: Tile, dtype: Any = None, **params: Any) -> Tile:
@@ -76,7 +77,9 @@ def apply(context: Context, primitive: str, *operands: Tile, dtype: Any = None, 
     def function(builder: Builder, *values: Value) -> Value:
         return arithmetic.apply(builder, primitive, values, dtypes, dtype, params)
 
-    return elementwise(context, function, dtype, operands, work_of(primitive))
+    return elementwise(
+        context, function, dtype, operands, work_of(primitive), is_cast=primitive == "convert_element_type"
+    )
 
 
 def convert(context: Context, x: Tile, dtype: Any) -> Tile:

@@ -61,7 +61,8 @@ def _map(emitter: Emitter, step: Step, box: Box, *operands: Tile, fn: Any) -> Ti
         return arithmetic.evaluate(builder, fn.jaxpr, values)[0]
 
     work = sum(pointwise.work_of(eqn.primitive.name) for eqn in fn.jaxpr.eqns)
-    return pointwise.elementwise(emitter, function, step.dtype, operands, work, box)
+    is_cast = len(operands) == 1 and [eqn.primitive.name for eqn in fn.jaxpr.eqns] == ["convert_element_type"]
+    return pointwise.elementwise(emitter, function, step.dtype, operands, work, box, is_cast)
 
 
 def _topk(emitter: Emitter, step: Step, box: Box, x: Tile, *, k: int, largest: bool) -> list[Tile]:
