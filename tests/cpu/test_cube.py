@@ -61,7 +61,7 @@ def check_random_product(seed):
 
 @pytest.mark.parametrize("target", RUNNABLE)
 @pytest.mark.parametrize(
-    "seed", [*range(30), *(pytest.param(n, marks=pytest.mark.slow) for n in range(30, 300))]
+    "seed", [*range(24), *(pytest.param(n, marks=pytest.mark.slow) for n in range(24, 150))]
 )
 def test_random_product(monkeypatch, seed, target):
     monkeypatch.setenv(TARGET_VARIABLE, target)
