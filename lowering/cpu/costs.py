@@ -58,7 +58,7 @@ class CpuModel(CostModel):
         cycles = _CYCLES_PER_VECTOR.get(op.name, 1)
         if op.name == "map":
             cycles = sum(1 if step.primitive.name in _CHEAP else 8 for step in params["fn"].jaxpr.eqns)
-        across_lanes = op.name == "reduce" and result[-1] != operands[0][-1]
+        across_lanes = op.name == "reduce" and result[-1] == 1 and operands[0][-1] >= self.target.lanes
         folding = math.prod(result) * _FOLD_CYCLES * _CYCLE if across_lanes else 0
         return cycles * self._sweep_time(max(shapes, key=math.prod)) + folding
 
@@ -86,9 +86,8 @@ class CpuModel(CostModel):
         # Equations that look alike cost alike, which keeps long chains quick to plan.
         alike: dict[tuple, list[Eqn]] = {}
         for eqn in problem.eqns:
-            alike.setdefault(
-                (eqn.primitive, eqn.params.get("fn"), eqn.invars[0].aval, problem.cuts[eqn]), []
-            ).append(eqn)
+            types = tuple(var.aval for var in (eqn.invars[0], eqn.outvars[0]))
+            alike.setdefault((eqn.primitive, eqn.params.get("fn"), types, problem.cuts[eqn]), []).append(eqn)
         steps = [(eqns[0], problem.operand_cuts(eqns[0]), len(eqns)) for eqns in alike.values()]
         loads: dict[Var, list[Cuts]] = {}
         # A gather of whole rows reads as much as it gives, however large its table.

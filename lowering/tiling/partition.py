@@ -46,6 +46,17 @@ def _are_apart(a: Eqn, b: Eqn) -> bool:
     )
 
 
+def _is_side_input(group: Group, eqn: Eqn) -> bool:
+    """Whether `group` makes something for `eqn` to broadcast, from data that `eqn` does not sweep.
+
+    Fusing it may come to mean repeating it in every tile, so that waits until all ops are placed.
+    """
+    shape = eqn.outvars[0].aval.shape
+    return eqn.primitive is map_p and all(
+        var.aval.shape != shape for op in group.ops for var in (*op.invars, *op.outvars)
+    )
+
+
 class Partition:
     def __init__(self, region: Region, model: CostModel) -> None:
         self.model, self.merge_cap = model, model.merge_cap
@@ -137,6 +148,8 @@ class Partition:
         self.graph.add(own, self.flow.producers(eqn))
         for group in near if unit == "vector" else ():
             pair = {group, own}
+            if _is_side_input(group, eqn):
+                continue
             if not self.graph.between(pair) and (self._extends(group, own) or self._gains(group, own)):
                 own = Group(self.graph.joined(pair).ops, own.units)
                 self.graph.replace(pair, own)
