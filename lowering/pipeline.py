@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 
 from jtile.lowering.passes.cover import skip_covered_init
 from jtile.lowering.passes.in_place import protect_buffers
+from jtile.lowering.passes.lookahead import look_ahead
 from jtile.lowering.passes.parallel import mark_parallel_loops
 from jtile.lowering.passes.paths import specialise_paths
 from jtile.lowering.passes.ranks import expand_variants, unroll
@@ -33,6 +34,7 @@ def passes(model: CostModel | None, name: str) -> list[tuple[str, Pass]]:
         ("block", functools.partial(block_for_cache, model=model)),
         ("simplify tiles", simplify),
         ("ranks", unroll),
+        ("lookahead", functools.partial(look_ahead, most_bytes=model.prefetch_bytes)),
         ("paths", specialise_paths),
         ("in place", protect_buffers),
     ]

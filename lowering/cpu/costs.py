@@ -43,6 +43,7 @@ class CpuModel(CostModel):
     def __init__(self) -> None:
         self.target = get_target()
         self.workers, self.cache_bytes = self.target.workers, self.target.l2_bytes
+        self.prefetch_bytes = self.target.l2_bytes // 6
 
     def op_time(self, eqn: Eqn, operands: Sequence[Shape], result: Shape) -> float:
         op, params = tile_op(eqn)

@@ -229,6 +229,7 @@ class Memory(Affine):
 
     base: Value
     buffer: Buffer
+    ahead: Int | None = None  # how far on lie the elements that a loop's next trip reads in place of these
 
     @cached_property
     def buffers(self) -> frozenset[Buffer]:
@@ -243,6 +244,8 @@ class Memory(Affine):
 
     def evaluate(self, builder: Builder, point: Point, get: Callable[[Tile], Value]) -> Value:
         pointer, offsets = self.address(builder, point.index), point.offsets(self.strides)
+        if self.ahead is not None and offsets[1:2] == [1]:
+            builder.prefetch(builder.offset(pointer, self.element, self.ahead), locality=2)
         stored = access.load(builder, self.element, pointer, offsets, point.count)
         return conversions.from_memory(stored, self.dtype)
 

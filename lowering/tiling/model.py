@@ -33,6 +33,7 @@ class CostModel(abc.ABC):
     cache_bytes: float = math.inf  # a larger intermediate inside a kernel is worth tiling again
     launch_time: float
     thread_time: float  # less work than this stays on one worker
+    prefetch_bytes = 0  # the largest window that is worth fetching a trip early
     merge_cap: float = math.inf  # the most that a kernel merged from cube and vector groups may cost
 
     @abc.abstractmethod

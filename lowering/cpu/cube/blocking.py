@@ -20,13 +20,15 @@ from jtile.lowering.cpu.tiles import Memory, Tile
 
 PAGE = 4096
 BLOCK_WORDS = 128  # of K: enough to hide a micro-kernel's start and end, while a panel still fits L1
+MOST_LINES = 8  # that one step of a micro-kernel prefetches for the next trip
 FEW_ROWS = 4  # with no more rows of A, the memory sets the pace even where B is packed
 
 
 class Blocking:
-    """The sizes for `[rows, K] @ b`: `depth` of K in a block, `slab` columns of it, `width` in a panel."""
+    """The sizes for `a @ b`: `depth` of K in a block, `slab` columns of it, `width` in a panel."""
 
-    def __init__(self, target: Target, unit: Unit, rows: int, b: Tile) -> None:
+    def __init__(self, target: Target, unit: Unit, a: Tile, b: Tile) -> None:
+        rows = a.shape[0]
         self.unit, self.lanes, self.b = unit, unit.lanes(target), b
         self.source = next(iter(staging.sources(b)), None)
         self.is_transposed = staging.runs_along(b, 0)
@@ -46,6 +48,10 @@ class Blocking:
         self.depth = even_share(depth, most_depth, min(most_depth, self.lanes * unit.group))
         self.slab = even_share(columns, max(most_columns, self.width), self.width)
         self.padded_columns = round_up(columns, self.width)
+        self.is_one_slab = self.depth >= depth and self.slab >= columns
+        # A window that the next trip of a loop replaces has been prefetched by the last, and is to be again.
+        sources = [self.source, *(staging.sources(a) if self.is_one_slab else ())]
+        self.moving = next((x for x in sources if isinstance(x, Memory) and x.ahead is not None), None)
 
     def _direct_panel(self) -> Panel | None:
         """How a micro-kernel can read B where it lies."""
@@ -79,8 +85,10 @@ class Blocking:
 
     def lookahead(self, panel: Panel) -> Lookahead | None:
         """What the micro-kernels that read `panel` must prefetch to cover a slab between them."""
-        source, (depth, columns) = self.source, self.b.shape
-        if source is None or self.is_one_stream or (self.depth >= depth and self.slab >= columns):
+        if self.moving:
+            return self._next_window(self.moving, panel)
+        source = self.source
+        if source is None or self.is_one_stream or self.is_one_slab:
             return None  # the hardware prefetches a single long stream best by itself
         size = source.dtype.itemsize
         across, along = (self.slab, self.depth) if self.is_transposed else (self.depth, self.slab)
@@ -92,6 +100,14 @@ class Blocking:
         run += LINE if stride % LINE else 0
         pace = math.ceil(across * run / steps)
         return Lookahead(run, stride, pace, together=4 if pace >= LINE and run < PAGE < stride else 1)
+
+    def _next_window(self, window: Memory, panel: Panel) -> Lookahead:
+        """What they must prefetch to cover the next trip's `window` in the course of the whole product."""
+        size, across = window.dtype.itemsize, int(staging.runs_along(window, 0))
+        run, stride = window.shape[1 - across] * size, window.strides[across] * size
+        calls = -(-self.b.shape[0] // self.depth) * self.padded_columns // self.width * self.passes
+        pace = math.ceil(window.shape[across] * run * panel.depth / (calls * self.depth))
+        return Lookahead(run, stride, min(pace, MOST_LINES * LINE))
 
     def is_ready(self, panel: Panel) -> bool:
         """Whether a staged copy would be no better than `panel`: words close together, seldom converted."""

@@ -21,7 +21,7 @@ class OuterProduct:
 
     def __init__(self, context: Context, unit: Unit, a: Tile, b: Tile) -> None:
         self.context, self.builder, self.unit, self.a, self.b = context, context.builder, unit, a, b
-        self.plan = Blocking(context.target, unit, a.shape[0], b)
+        self.plan = Blocking(context.target, unit, a, b)
         self.padded_columns = self.plan.padded_columns
 
     def emit(self, c: Memory) -> None:
@@ -36,7 +36,8 @@ class OuterProduct:
                 def panel(n: Int) -> None:
                     box = extent, piece(builder, columns, n, plan.width)
                     b = self.b.window((k, n), (plan.depth, plan.width), box)
-                    calls_before = (n - first) // plan.width * plan.passes
+                    covered = k // plan.depth * plan.padded_columns + n if plan.moving else n - first
+                    calls_before = covered // plan.width * plan.passes
                     self._panel(a, b, c.window((0, n), (c.shape[0], plan.width)), k, ahead, calls_before)
 
                 builder.loop(first, builder.minimum(first + plan.slab, columns), panel, step=plan.width)
@@ -49,7 +50,7 @@ class OuterProduct:
     def _prefetch_first_slab(self) -> None:
         """A window at a run-time offset is seldom in the caches, and prefetches overlap its misses best."""
         builder, plan, source = self.builder, self.plan, self.plan.source
-        if not isinstance(source, Memory) or isinstance(source.start, int):
+        if not isinstance(source, Memory) or isinstance(source.start, int) or source is plan.moving:
             return
         extents = list(map(builder.minimum, self.b.box, (plan.depth, plan.slab)))
         rows = source.window((), (plan.depth, plan.slab), extents).transpose(
@@ -93,6 +94,8 @@ class OuterProduct:
     def _next_slab(self, k: Int, first: Int) -> Value | None:
         """The start of the slab that follows; after the last one, that one again."""
         builder, plan, (depth, columns) = self.builder, self.plan, self.b.box
+        if plan.moving:
+            return builder.offset(plan.moving.address(builder), plan.moving.element, plan.moving.ahead)
         if plan.source is None:
             return None
         has_right = builder.compare("<", first + plan.slab, columns)

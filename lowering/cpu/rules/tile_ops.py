@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -65,6 +66,12 @@ def _map(emitter: Emitter, step: Step, box: Box, *operands: Tile, fn: Any) -> Ti
     return pointwise.elementwise(emitter, function, step.dtype, operands, work, box, is_cast)
 
 
+def _lookahead(emitter: Emitter, _: Step, box: Box, x: Tile, *, step: Sequence[Any]) -> Tile:
+    if not isinstance(x, Memory):
+        return x
+    return dataclasses.replace(x, ahead=x.position(_indices(emitter, step)) - x.start)
+
+
 def _topk(emitter: Emitter, step: Step, box: Box, x: Tile, *, k: int, largest: bool) -> list[Tile]:
     source = in_memory(emitter, x)
     indices = sorting.top_indices(emitter, source, k, largest)
@@ -115,6 +122,7 @@ _BOUNDED: dict[str, Callable[..., Any]] = {
     "iota": lambda emitter, step, box, *, shape, dtype, axis: pointwise.arange(emitter, shape, axis, dtype),
     "empty": lambda _, step, box, **params: Deferred(step.shape, step.dtype, box, lambda memory: None, ()),
     "view": lambda emitter, step, box, x, *, offsets, **_: x.window(_indices(emitter, offsets), step.shape),
+    "lookahead": _lookahead,
     "fill": lambda emitter, step, box, x, value: shapes.fill(emitter, x, value),
     "map": _map,
     "transpose": lambda _, step, box, x, *, axes: x.transpose(axes),
