@@ -11,6 +11,8 @@ from jtile.lowering.checker import checked
 from jtile.lowering.cpu.call import native_kernel
 from jtile.lowering.cpu.costs import CpuModel
 from jtile.lowering.evaluate import Evaluator
+from jtile.lowering.gpu import support as gpu
+from jtile.lowering.gpu.costs import HopperModel
 from jtile.lowering.pallas.launches import Launcher, interpreted
 from jtile.lowering.pipeline import stages
 from jtile.lowering.tiling.model import CostModel
@@ -27,6 +29,7 @@ class Backend(NamedTuple):
 _BACKENDS = {
     "cpu": Backend(CpuModel, lambda: Launcher(native_kernel), "cpu"),
     "interpret": Backend(CpuModel, lambda: Launcher(interpreted)),
+    "gpu": Backend(lambda: HopperModel(strict=True), gpu.launcher, "cuda"),
     "xla": Backend(lambda: None, Evaluator),
 }
 BACKENDS = ("auto", *_BACKENDS)
@@ -45,10 +48,10 @@ def home_platform(name: str) -> str:
 
 
 def choose_backend(name: str, platform: str | None) -> tuple[str, Backend]:
+    if name == "auto" and platform == "cuda" and not gpu.obstacle():
+        return "gpu", _BACKENDS["gpu"]._replace(model=lambda: HopperModel(strict=False))
     if name == "auto":
-        name = next(
-            (name for name, backend in _BACKENDS.items() if platform and backend.platform == platform), "xla"
-        )
+        name = "cpu" if platform == "cpu" else "xla"
     backend = _BACKENDS[name]
     if backend.platform not in (None, platform):
         raise UnsupportedError(

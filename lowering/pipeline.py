@@ -25,6 +25,11 @@ def passes(model: CostModel | None, name: str) -> list[tuple[str, Pass]]:
     meaning: list[tuple[str, Pass]] = [("variants", expand_variants)]
     if model is None:
         return meaning
+    specialising: list[tuple[str, Pass]] = [
+        ("ranks", unroll),
+        ("lookahead", functools.partial(look_ahead, most_bytes=model.prefetch_bytes)),
+        ("paths", specialise_paths),
+    ]
     return [
         *meaning,
         ("simplify", simplify),
@@ -33,9 +38,7 @@ def passes(model: CostModel | None, name: str) -> list[tuple[str, Pass]]:
         ("tile", functools.partial(form_launches, model=model, name=name)),
         ("block", functools.partial(block_for_cache, model=model)),
         ("simplify tiles", simplify),
-        ("ranks", unroll),
-        ("lookahead", functools.partial(look_ahead, most_bytes=model.prefetch_bytes)),
-        ("paths", specialise_paths),
+        *(specialising if model.specialises else ()),
         ("in place", protect_buffers),
     ]
 

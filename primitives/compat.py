@@ -11,6 +11,7 @@ import jax
 from jax._src import config
 from jax.extend import core
 
+HAS_MOSAIC_GPU_KERNELS = jax.__version_info__ >= (0, 11, 2)
 _T = TypeVar("_T")
 
 
@@ -63,3 +64,16 @@ def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
         constants, carries, _ = params["ft_in"].unpack()
         return len(constants), len(carries)
     return params["num_consts"], params["num_carry"]
+
+
+def read_only_ref(plgpu: Any) -> Any:
+    """The type of a Ref that inline Mosaic GPU code only reads. JAX 0.11 does not tell those apart."""
+    return plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
+
+
+def store_shared(plgpu: Any, ref: Any, values: Any) -> None:
+    """Fills a Ref in a GPU's shared memory, whatever conflicts between banks that takes."""
+    if hasattr(plgpu, "store"):
+        plgpu.store(ref, values, optimized=False)
+    else:
+        ref[...] = values

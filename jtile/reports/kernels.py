@@ -50,14 +50,14 @@ def kernel_reports(program: Region, backend: str) -> Iterator[KernelReport]:
         yield KernelReport(
             name=eqn.params["name"],
             unit=plan.unit,
-            backend=backend,
+            backend="xla" if plan.left_to_xla else backend,
             grid=tuple(size if isinstance(size, int) else str(size) for _, size in grid_axes(eqn)),
             tiles=plan.tiles,
             threaded=plan.threaded,
             groups=plan.groups,
             lines=tuple(sorted({inner.line for inner in eqn.params["body"].walk() if inner.line})),
             after=tuple(needs[eqn]),
-            notes=plan.notes,
+            notes=(plan.left_to_xla,) if plan.left_to_xla else plan.notes,
         )
 
 

@@ -15,7 +15,7 @@ from jtile.lowering.tiling.merge import Group
 from jtile.lowering.tiling.model import CostModel
 from jtile.lowering.tiling.partition import Partition
 from jtile.lowering.tiling.prepare import prepare, stays_outside
-from jtile.lowering.tiling.split import tile_op
+from jtile.lowering.tiling.split import partial_p, tile_op
 from jtile.lowering.tiling.tile_loops import TileLoops
 from jtile.primitives.control.launch import build_launch
 from jtile.primitives.errors import at_line
@@ -36,6 +36,7 @@ class Plan(NamedTuple):
     threaded: bool
     notes: tuple[str, ...]
     groups: tuple[tuple[str, ...], ...]  # its ops, by the group that they came from
+    left_to_xla: str | None  # why it is no kernel, if it is not
 
     def __repr__(self) -> str:
         return self.unit + (f", tiles {self.tiles}" if self.tiles else "")
@@ -85,11 +86,12 @@ class _Former(Rewriter):
     def _own_step(self, group: Group, partition: Partition) -> Callable[[], None] | None:
         """How to emit a group that runs in parallel or holds kernels; `None` if one worker will do it."""
         work = [eqn for eqn in group.ops if eqn.primitive.name not in SCALAR_OPS]
-        if len(work) == 1 and work[0].regions:
-            if stays_outside(work[0], self.model):
-                return lambda: self.emit_all(group.ops)
-            if is_independent(work[0]):
-                return lambda: self._parallel_loop(group, work[0])
+        if len(work) == 1 and work[0].regions and stays_outside(work[0], self.model):
+            return lambda: self.emit_all(group.ops)
+        if self.model.leaves_to_xla(group.ops) and all(eqn.primitive is not partial_p for eqn in work):
+            return lambda: self._serial([group], partition.flow)
+        if len(work) == 1 and is_independent(work[0]):
+            return lambda: self._parallel_loop(group, work[0])
         if (tiled := partition.tiling(group)) and tiled[1].tiles != tiled[0].sizes:
             return lambda: self._tiled(group, *tiled)
         return None
@@ -104,6 +106,7 @@ class _Former(Rewriter):
             plan.update(
                 tiles=(), notes=("tile sizes do not apply: these ops already run as one tile",) * ignored
             )
+        plan["left_to_xla"] = self.model.leaves_to_xla([eqn for group in groups for eqn in group.ops])
         self.launch = self.launches = self.launches + 1
         results = build_launch(
             buffers, body, name=f"{self.name}_{self.launch}", plan=Plan(unit, groups=parts, **plan)

@@ -35,6 +35,7 @@ class CostModel(abc.ABC):
     thread_time: float  # less work than this stays on one worker
     prefetch_bytes = 0  # the largest window that is worth fetching a trip early
     merge_cap: float = math.inf  # the most that a kernel merged from cube and vector groups may cost
+    specialises: bool = True  # whether unrolling and paths pay for the code that they add
 
     @abc.abstractmethod
     def op_time(self, eqn: Eqn, operands: Sequence[Shape], result: Shape) -> float:
@@ -55,6 +56,10 @@ class CostModel(abc.ABC):
     @abc.abstractmethod
     def private_time(self, nbytes: int) -> float:
         """What it costs to give every worker accumulators of its own, and to sum them."""
+
+    def leaves_to_xla(self, eqns: Sequence[Eqn]) -> str | None:
+        """Why XLA should run `eqns`, as they stand, in place of a kernel; `None` if it should not."""
+        return None
 
     def finish_time(self, durations: Mapping[Any, float], producers: Callable[[Any], Any]) -> float:
         """When the last of a program's kernels ends. Here they run one after another."""

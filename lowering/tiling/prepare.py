@@ -95,6 +95,8 @@ class _Preparer(Rewriter):
     def _chunk(self, eqn: Eqn) -> int | None:
         if self.fused or not (axes := splittable_axes(eqn)) or not eqn.outvars[0].aval.size:
             return None
+        if self.model.leaves_to_xla([eqn]):
+            return None
         depth = eqn.invars[0].aval.shape[axes[0]]
         parts = eqn.hints.split_k if eqn.primitive is matmul_p else None
         chunk = -(-depth // parts) if parts else self.model.split_chunk(eqn)

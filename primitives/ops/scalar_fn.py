@@ -55,6 +55,10 @@ class ScalarFn:
     def keeps_value(self) -> bool:
         return len(self.jaxpr.invars) == 1 and self.jaxpr.outvars[0] is self.jaxpr.invars[0]
 
+    def evaluate(self, operands: Sequence[Any], step: Callable[[Any, list[Any]], Any]) -> Any:
+        """The function, with `step(eqn, args)` doing each of its primitives."""
+        return _interpret(self.jaxpr, operands, step)[0]
+
     def apply(self, *arrays: Any) -> Any:
         """The function on arrays that broadcast together."""
         shape = np.broadcast_shapes(*(array.shape for array in arrays))
@@ -68,7 +72,7 @@ class ScalarFn:
             narrow = jax.dtypes.issubdtype(result.dtype, np.floating) and result.dtype.itemsize < 4
             return lax.optimization_barrier(result) if narrow else result
 
-        return stretch(_interpret(self.jaxpr, arrays, step)[0])
+        return stretch(self.evaluate(arrays, step))
 
     def __repr__(self) -> str:
         return self.name

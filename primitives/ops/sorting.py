@@ -25,7 +25,7 @@ def _infer_topk(x: TensorType, *, k: int, largest: bool) -> list[TensorType]:
     return [values, values.replace(dtype=np.dtype(np.int32))]
 
 
-def _ranks(data: Any) -> Any:
+def ranks(data: Any) -> Any:
     """Integers that order as `data` does."""
     if not is_float(data.dtype):
         return data.astype(np.int8) if data.dtype == np.bool_ else data
@@ -37,7 +37,7 @@ def _ranks(data: Any) -> Any:
 
 def _topk(x: Boxed, *, k: int, largest: bool) -> list[Any]:
     last = x.data.ndim - 1
-    keys = ~_ranks(x.data) if largest else _ranks(x.data)
+    keys = ~ranks(x.data) if largest else ranks(x.data)
     # Padding ties with the worst key at most, and then loses by its higher index.
     keys = masked(Boxed(keys, x.box), jnp.iinfo(keys.dtype).max, [last])
     _, *ordered = lax.sort([keys, x.data, lax.broadcasted_iota(np.int32, keys.shape, last)], last, True)

@@ -1,0 +1,1 @@
+"""The GPU back end: each launch as a Pallas Mosaic GPU kernel for Hopper."""
