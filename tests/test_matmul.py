@@ -146,3 +146,25 @@ def test_a_cast_of_the_weights_counts(kernel, stored, cast):
 def test_split_k_of_a_thin_result(kernel):
     a, b = uniform((3, 20_001), jnp.bfloat16), uniform((20_001, 40), jnp.bfloat16, seed=1)
     assert_close(kernel(jt.matmul)(a, b), f64(a) @ f64(b))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_few_rows_by_a_transposed_matrix_in_a_loop(dtype):
+    """The product is computed transposed, stays so through shared values, and a condition carries it."""
+    q, k = uniform((16, 192), jnp.dtype(dtype)), uniform((200, 192), jnp.dtype(dtype), seed=1)
+
+    @jt.kernel
+    def f(q, k, length):
+        def step(start, carry):
+            e = jt.exp(q @ jt.view(k, (64, 192), (start, 0), (length - start, None)).T / 8)
+            total, peak = carry[0] + jt.sum(e, 1), jt.maximum(carry[1], jt.max(e, 1))
+            return jt.cond(start == 64, lambda: (peak, total), lambda: (total, peak))
+
+        return jt.loop(0, length, step, (jt.zeros(16), jt.zeros(16)), step=64)
+
+    for length in (200, 141, 3):
+        total = peak = np.zeros(16)
+        for start in range(0, length, 64):
+            e = np.exp(f64(q) @ f64(k[start:length][:64]).T / 8)
+            total, peak = (total + e.sum(1), np.maximum(peak, e.max(1)))[:: -1 if start == 64 else 1]
+        assert_close(np.stack(f(q, k, length)), [total, peak])

@@ -12,7 +12,7 @@ from jtile.lowering.cpu.llvm import PTR, Builder, Int, Value
 from jtile.lowering.cpu.nests import materialise
 from jtile.lowering.cpu.ops.pointwise import constant
 from jtile.lowering.cpu.program import Name, Step, read_program
-from jtile.lowering.cpu.tiles import Buffer, Deferred, Tile, dense
+from jtile.lowering.cpu.tiles import Buffer, Deferred, Memory, Tile, dense
 from jtile.primitives.errors import UnsupportedError
 
 # `rule(emitter, step, *operands)` gives a tile, or a sequence of them if the step has not just one result.
@@ -29,9 +29,19 @@ class Emitter(Context):
         self.rules = rules
         self.grid: Sequence[Int] = ()
         self.program_ids: Sequence[Int] = ()
+        self.homes: dict[Name, Memory] = {}
 
-    def run(self, jaxpr: Any, operands: Sequence[Tile], takes_constants: bool = False) -> list[Tile]:
-        """Emits a jaxpr. Call it inside a `scope`, and use its results before that ends."""
+    def run(
+        self,
+        jaxpr: Any,
+        operands: Sequence[Tile],
+        takes_constants: bool = False,
+        homes: Sequence[Memory | None] = (),
+    ) -> list[Tile]:
+        """Emits a jaxpr. Call it inside a `scope`, and use its results before that ends.
+
+        `homes` say where the results are going, which lets the last step put them there at once.
+        """
         program = read_program(jaxpr, takes_constants)
         live = {name: tile for name, tile in zip(program.inputs, operands, strict=True) if name.users}
         for step in program.steps:
@@ -41,6 +51,10 @@ class Emitter(Context):
                     "compute it outside the kernel, or use Pallas's interpreter"
                 )
             self._protect(live, step)
+            if step is program.steps[-1]:
+                needed = buffers_of([tile for name, tile in live.items() if None in name.users])
+                pairs = zip(program.outputs, homes)
+                self.homes = {name: home for name, home in pairs if home and home.buffer not in needed}
             results = self.rules[step.op](self, step, *(self._tile(live, name) for name in step.inputs))
             for name, tile in zip(step.outputs, [results] if isinstance(results, Tile) else results or ()):
                 if name.users:

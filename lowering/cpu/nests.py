@@ -218,9 +218,21 @@ def materialise(context: Context, value: Tile) -> Tile:
     if isinstance(value, Splat):
         return value
     if value.size != 1:
-        return copy(context, value)
+        return _copy_as_it_lies(context, value)
     value = copy(context, value) if isinstance(value, Deferred) else value
     return Splat(value.shape, value.dtype, value.box, scalar(context.builder, value))
+
+
+def _copy_as_it_lies(context: Context, value: Tile) -> Memory:
+    """A copy that runs along the same axis as all that it reads, since its users may want no other."""
+    axes = range(len(value.shape))
+    wide = [axis for axis in axes if value.shape[axis] > 1]
+    read = leaves(value) if all(node.pointwise for node in value.nodes()) else []
+    along = {_crosswise(x) for x in read if isinstance(x, Memory) and all(x.strides[axis] for axis in wide)}
+    if len(along) != 1 or (last := along.pop()) is None or bound(value, last) % context.target.lanes:
+        return copy(context, value)
+    order = [*(axis for axis in axes if axis != last), last]
+    return copy(context, value.transpose(order)).transpose([order.index(axis) for axis in axes])
 
 
 def along_last_axis(context: Context, value: Tile) -> Tile:

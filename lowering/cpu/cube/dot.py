@@ -9,7 +9,7 @@ import numpy as np
 
 from jtile.lowering.cpu import conversions
 from jtile.lowering.cpu.context import Context
-from jtile.lowering.cpu.cube import inner
+from jtile.lowering.cpu.cube import inner, staging
 from jtile.lowering.cpu.cube.inner import InnerProduct
 from jtile.lowering.cpu.cube.outer import OuterProduct
 from jtile.lowering.cpu.cube.units import choose_unit, holds
@@ -45,10 +45,21 @@ def _is_better_swapped(target: Target, a: Tile, b: Tile) -> bool:
     rank, (rows, depth), columns = len(a.shape), a.shape[-2:], b.shape[-1]
     if columns <= 4:
         return rows > 4 and depth >= target.lanes
+    if rows % target.lanes == 0 and _both_run_along_k(a, b):
+        # One operand has to be transposed. Choosing A may cost a transposition of the result as well.
+        words = depth * a.dtype.itemsize // 4
+        return 3 * rows * (words + columns) <= 2 * words * columns
     return (
         rows >= 4 * columns
         and depth >= 512
         and inner.suits(target, columns, a.transpose((rank - 1, rank - 2)))
+    )
+
+
+def _both_run_along_k(a: Tile, b: Tile) -> bool:
+    last = len(a.shape) - 1
+    return (
+        isinstance(b, Memory) and b.strides[-2] == 1 and staging.runs_along(a.transpose((last - 1, last)), 1)
     )
 
 

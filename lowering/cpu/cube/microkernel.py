@@ -220,13 +220,14 @@ def choose_registers(
 
 
 def row_blocks(
-    builder: Builder, start: Int, extent: Int, rows: int, body: Callable[[Int, int], None]
+    builder: Builder, start: Int, extent: Int, rows: int, body: Callable[[Int, int], None], usual: int = 0
 ) -> None:
     """Calls `body(first, height)` on blocks of at most `rows` from `start`, a multiple of it, to `extent`.
 
-    Each height is a micro-kernel to compile, so a run-time remainder is made up of just two of them.
+    Each height is a micro-kernel to compile, so a run-time remainder is made up of few of them: one for
+    the `usual` extent, and two small ones.
     """
-    smaller = [extent % rows] if isinstance(extent, int) else [2, 1]
+    smaller = [extent % rows] if isinstance(extent, int) else sorted({usual % rows, 2, 1}, reverse=True)
     for height in [rows, *(height for height in smaller if 0 < height < rows)]:
         stop = extent - (extent % rows if height == rows else (extent - start) % height)
         builder.loop(start, stop, lambda first: body(first, height), step=height)  # noqa: B023

@@ -148,7 +148,9 @@ class OuterProduct:
             )
 
         def sweep(panel: Panel, pointer: Value, start: Int = 0) -> None:
-            row_blocks(builder, start, a.box[0], rows, functools.partial(multiply, panel, pointer))
+            row_blocks(
+                builder, start, a.box[0], rows, functools.partial(multiply, panel, pointer), a.shape[0]
+            )
 
         def stage() -> list[Int]:
             staging.stage_columns(self.context, unit, b, words)

@@ -42,7 +42,8 @@ def _extreme(builder: Builder, op: str, unsigned: bool, x: Value, y: Value) -> V
     if not x.type.is_float:
         return builder.intrinsic(("u" if unsigned else "s") + op, x, y)
     better = builder.select(builder.compare(">" if op == "max" else "<", y, x), y, x)
-    return builder.select(builder.compare("uno", y, y), y, better)
+    # Choosing y again would let LLVM merge the two tests, into a chain three times as slow.
+    return builder.select(builder.compare("uno", y, y), builder.constant(better.type, np.nan), better)
 
 
 def monoid(builder: Builder, kind: str, dtype: np.dtype) -> Monoid:

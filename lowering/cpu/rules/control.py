@@ -27,6 +27,8 @@ class Slots:
 
     def _memory(self, name: Name) -> Memory:
         builder, size = self.emitter.builder, math.prod(name.shape) * name.dtype.itemsize
+        if not self.in_loop and name in self.emitter.homes:
+            return self.emitter.homes[name]
         if self.in_loop and size <= LOCAL_VECTORS * 4 * builder.target.lanes:
             return dense(name.shape, name.dtype, builder.local(size), Buffer(is_local=True))
         return self.emitter.allocate(name.shape, name.dtype)
@@ -75,7 +77,7 @@ def _cond(emitter: Emitter, step: Step, which: Tile, *operands: Tile) -> list[Ti
     def take(first: int, last: int) -> list[Value]:
         if first == last:
             with emitter.scope():
-                return slots.put(emitter.run(branches[first], operands))
+                return slots.put(emitter.run(branches[first], operands, homes=slots.memories))
         middle = (first + last) // 2
         halves = functools.partial(take, middle + 1, last), functools.partial(take, first, middle)
         return builder.branch(builder.compare(">", index, middle), *halves)
@@ -95,7 +97,8 @@ def _while(emitter: Emitter, step: Step, *operands: Tile) -> list[Tile]:
 
     def body(*scalars: Value) -> list[Value]:
         with emitter.scope():
-            return slots.put(emitter.run(params["body_jaxpr"], [*constants[split:], *slots.get(scalars)]))
+            inputs = [*constants[split:], *slots.get(scalars)]
+            return slots.put(emitter.run(params["body_jaxpr"], inputs, homes=slots.memories))
 
     return slots.get(emitter.builder.while_loop(condition, body, slots.put(operands[count:])))
 
