@@ -51,6 +51,11 @@ def called_jaxpr(eqn: core.JaxprEqn) -> Any:
     return eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
 
 
+def dot_operand(x: Any) -> Any:
+    """On a CPU, JAX 0.10 cannot run some transposed bfloat16 dots into float32. Widening first is exact."""
+    return x.astype("float32") if x.dtype == "bfloat16" and jax.__version_info__ < (0, 11) else x
+
+
 def written_refs(eqn: core.JaxprEqn) -> list[core.Var]:
     """The refs among an equation's operands that it may change."""
     writes: list[Any] = [e for e in eqn.effects if type(e).__name__ in ("WriteEffect", "AccumEffect")]

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jtile.primitives.compat import dot_operand
 from jtile.primitives.errors import ArgumentError, DTypeError, ShapeError
 from jtile.primitives.ir import Boxed, Op
 from jtile.primitives.ops.boxes import broadcast_boxes, follows_broadcast, least, masked
@@ -49,6 +50,7 @@ def _matmul(a: Boxed, b: Boxed, *, precision: str) -> Any:
     right = masked(Boxed(b.data, (depth,) * ndim), 0, [ndim - 2])
     if is_float(left.dtype) and left.dtype.itemsize == 1:
         left, right = left.astype(jnp.bfloat16), right.astype(jnp.bfloat16)
+    left, right = dot_operand(left), dot_operand(right)
     return jnp.matmul(
         left, right, precision=lax.Precision(precision), preferred_element_type=accumulator(left.dtype)
     )

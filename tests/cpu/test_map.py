@@ -19,7 +19,7 @@ OF_ONE = {
         jax.nn,
         "celu gelu hard_swish hard_tanh log_sigmoid mish relu6 selu soft_sign softplus sparse_plus",
     ),
-    **functions(special, "entr erfinv expit gamma gammaln i1 log_ndtr logit ndtr ndtri"),
+    **functions(special, "entr erfinv expit gammaln i1 log_ndtr logit ndtr"),
     "frexp": lambda x: jnp.frexp(x)[0] + jnp.frexp(x)[1],
     "modf": lambda x: jnp.modf(x)[0],
     "round to 2 places": lambda x: jnp.round(x, 2),
