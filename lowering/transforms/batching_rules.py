@@ -36,16 +36,16 @@ def _with_params(*, whole: bool = False, shared: int = 0, **changes: Callable[[A
     The last `shared` operands are single values that stay as they are.
     """
 
-    def rule(op: Op, size: int, operands: Sequence[Var], flags: Sequence[bool], **params: Any) -> list[Var]:
+    def rule(op: Op, batch: int, operands: Sequence[Var], flags: Sequence[bool], **params: Any) -> list[Var]:
         count = len(operands) - shared
-        lifted = [stacked(var, flag, size if whole else 1) for var, flag in zip(operands[:count], flags)]
-        changed = {name: change(params[name], size) for name, change in changes.items()}
+        lifted = [stacked(var, flag, batch if whole else 1) for var, flag in zip(operands[:count], flags)]
+        changed = {name: change(params[name], batch) for name, change in changes.items()}
         return op.emit(*lifted, *operands[count:], **{**params, **changed})
 
     return rule
 
 
-def _map(op: Op, size: int, operands: Sequence[Var], flags: Sequence[bool], **params: Any) -> list[Var]:
+def _map(op: Op, batch: int, operands: Sequence[Var], flags: Sequence[bool], **params: Any) -> list[Var]:
     ndim = max(var.aval.ndim - flag for var, flag in zip(operands, flags))
 
     def aligned(var: Var, has_batch: bool) -> Var:
@@ -56,20 +56,20 @@ def _map(op: Op, size: int, operands: Sequence[Var], flags: Sequence[bool], **pa
     return op.emit(*map(aligned, operands, flags), **params)
 
 
-def _matmul(op: Op, size: int, operands: Sequence[Var], flags: Sequence[bool], **params: Any) -> list[Var]:
+def _matmul(op: Op, batch: int, operands: Sequence[Var], flags: Sequence[bool], **params: Any) -> list[Var]:
     """Against a shared matrix the batch joins the rows, so that the matrix is read once."""
     a, b = (Tensor(stacked(var, flag, 1)) for var, flag in zip(operands, flags))
     if not flags[0] and b.shape[-1] == 1:
         turned = [swapaxes(Tensor(var), -1, -2).ir for var in reversed(operands)]
-        return [swapaxes(Tensor(*_matmul(op, size, turned, flags[::-1], **params)), -1, -2).ir]
+        return [swapaxes(Tensor(*_matmul(op, batch, turned, flags[::-1], **params)), -1, -2).ir]
     if not flags[1] and a.shape[-2] == a.type.valid[-2] == 1:
         return [swapaxes(Tensor(op(swapaxes(a, 0, -2).ir, b.ir, **params)), 0, -2).ir]
     return op.emit(a.ir, b.ir, **params)
 
 
-def _conv(op: Op, size: int, operands: Sequence[Var], _: Sequence[bool], **params: Any) -> list[Var]:
+def _conv(op: Op, batch: int, operands: Sequence[Var], _: Sequence[bool], **params: Any) -> list[Var]:
     images = Tensor(operands[0])
-    joined = reshape(images, (size * images.shape[1], *images.shape[2:]))
+    joined = reshape(images, (batch * images.shape[1], *images.shape[2:]))
     result = Tensor(op(joined.ir, operands[1], **params))
     return [reshape(result, (*images.shape[:2], *result.shape[1:])).ir]
 

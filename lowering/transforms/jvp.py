@@ -60,7 +60,7 @@ class _Forward(Rewriter):
         else:
             results = self.copy(eqn)
             changes = {place: self.tangents[eqn.invars[place]] for place in active_operands(eqn, self.active)}
-            tangent = _RULES[eqn.primitive.name](
+            tangent = TANGENT_RULES[eqn.primitive.name](
                 eqn.primitive, changes, self.operands(eqn), results, self.params(eqn)
             )
             tangents = [cut(broadcast_to(tangent, results[0].aval.shape), results[0].aval.valid).ir]
@@ -153,7 +153,7 @@ _LINEAR_OPS = (
     *("view", "assemble", "fill", "copy", "transpose", "reshape", "broadcast", "stride", "unpack"),
     *("gather", "scatter", "scan"),
 )
-_RULES: dict[str, Callable[..., Tensor]] = {
+TANGENT_RULES: dict[str, Callable[..., Tensor]] = {
     **dict.fromkeys(_LINEAR_OPS, _linear),
     "matmul": _bilinear,
     "conv": _bilinear,

@@ -9,6 +9,7 @@ import traceback
 
 import jax
 
+from random_programs.derivatives import TRANSFORMS, examine_transform
 from random_programs.search import WAYS, examine
 
 
@@ -16,7 +17,7 @@ def main():
     parser = argparse.ArgumentParser(prog="random_programs", description=__doc__)
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--seed", type=int, default=1000, help="the first; with --minutes 0, the only one")
-    parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
+    parser.add_argument("--ways", nargs="+", choices=[*WAYS, *TRANSFORMS], default=list(WAYS))
     options = parser.parse_args()
     faulthandler.enable()
     deadline, faulty = time.monotonic() + 60 * options.minutes, set()
@@ -25,7 +26,7 @@ def main():
         way = options.ways[seed % len(options.ways)]
         print(f"\rseed {seed} on {way:10} {len(faulty)} faulty of {count}", end="", flush=True)
         try:
-            examine(seed, way)
+            (examine if way in WAYS else examine_transform)(seed, way)
         except Exception:
             faulty.add(seed)
             print(f"\nFAULT: seed {seed} on {way}\n{traceback.format_exc(-8)}")

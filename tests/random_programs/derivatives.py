@@ -1,12 +1,16 @@
 """Transforms a generated program, and judges the result by finite differences of the model in float64."""
 
+import contextlib
 import itertools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jtile as jt
+from jtile.lowering.transforms.reverse import tape
+from random_programs import model
 from random_programs.generator import generate
 
 BATCH = 3
@@ -182,13 +186,23 @@ DERIVATIVES = {
 TRANSFORMS = ("vmap", *DERIVATIVES)
 
 
+def multiplies_nan(problem):
+    """A NaN or infinity inside the box of a matrix product reaches its gradient, as it does in JAX."""
+    with mock.patch.object(model, "_product", wraps=model._product) as product:
+        problem.difference([], STEP)
+    return not all(np.isfinite(x).all() for call in product.call_args_list for x in call.args[1:3])
+
+
 def examine_transform(seed, transform, backend="cpu"):
     if transform == "vmap":
         return examine_vmap(seed, backend)
     case, (pose, check) = generate(seed, smooth=True), DERIVATIVES[transform]
     if not case.parameters or not (problem := pose(case, jt.kernel(case.function, backend=backend))).point:
         return
-    with case.costs():
+    if multiplies_nan(problem):
+        return
+    short_tapes = mock.patch.multiple(tape, TAPE_BYTES=1, LEAST_SPAN=1)
+    with case.costs(), short_tapes if seed % 4 == 0 else contextlib.nullcontext():
         try:
             check(problem)
         except Exception as error:

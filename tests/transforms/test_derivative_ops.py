@@ -8,6 +8,9 @@ from jax.test_util import check_grads
 from support import assert_close, uniform
 
 import jtile as jt
+from jtile.lowering.transforms import jvp
+from jtile.lowering.transforms.reverse import rules
+from jtile.primitives import ir
 
 PICKS = np.array([2, 0, -1, 2, 7], np.int32)
 ELEMENTS = np.random.default_rng(1).integers(-1, 6, (4, 7)).astype(np.int32)
@@ -120,3 +123,8 @@ def test_convolution(options, x64):
     x, w = uniform((2, 4, 7, 8), np.float64), uniform((4, 4 // options.get("groups", 1), 3, 2), np.float64)
     x[:, :, 6:] = np.nan
     check_grads(lambda x, w: conv(x, w, 6), (x, w), order=1)
+
+
+def test_every_op_on_tensors_has_both_rules():
+    takes_tensors = {name for name, op in ir.OPS.items() if op.compute} - {"full", "iota", "empty"}
+    assert takes_tensors <= jvp.TANGENT_RULES.keys() & rules.RULES.keys()

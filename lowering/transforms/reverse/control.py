@@ -11,7 +11,7 @@ from jtile.lowering.transforms.activity import mark_active
 from jtile.lowering.transforms.boxes import filled, padded
 from jtile.lowering.transforms.elementwise import pullback
 from jtile.lowering.transforms.programs import index_var
-from jtile.lowering.transforms.reverse.sweep import Sweep
+from jtile.lowering.transforms.reverse.sweep import Sweep, wider
 from jtile.lowering.transforms.reverse.tape import run_backward
 from jtile.primitives.control.cond import cond_p
 from jtile.primitives.control.loop import build_loop, loop_body
@@ -39,13 +39,7 @@ def cond(sweep: Sweep, eqn: Eqn, *cotangents: Tensor | None) -> None:
     changed = [
         var for var in sinks if any(inner.cotangents.get(var) is not before.get(var) for inner in sweeps)
     ]
-    dtypes = [
-        max(
-            (inner.cotangents[var].aval.dtype for inner in sweeps if var in inner.cotangents),
-            key=lambda t: t.itemsize,
-        )
-        for var in changed
-    ]
+    dtypes = [wider(*(inner.cotangents.get(var, var).aval.dtype for inner in sweeps)) for var in changed]
     branches = []
     for scope, inner in zip(scopes, sweeps):
         with entered(scope):
@@ -57,7 +51,11 @@ def cond(sweep: Sweep, eqn: Eqn, *cotangents: Tensor | None) -> None:
 def loop(sweep: Sweep, eqn: Eqn, *cotangents: Tensor | None) -> None:
     """A loop that carries the cotangents of the carries, and adds to those of what its body captures."""
     body, trips, count = eqn.params["body"], eqn.params["trips"], len(eqn.invars)
-    moving = [index for index, param in enumerate(carry_params(eqn)) if param in sweep.active]
+    moving = [
+        index
+        for index, param in enumerate(carry_params(eqn))
+        if param in sweep.active and (cotangents[index] is not None or _is_read(eqn, index))
+    ]
     kinds = {index: _kind(eqn, index) for index in moving}
     sinks = _sinks(sweep, [body])
     start = [_carried(cotangents[index], eqn.outvars[index]) for index in moving]
@@ -95,6 +93,13 @@ def loop(sweep: Sweep, eqn: Eqn, *cotangents: Tensor | None) -> None:
             sweep.cotangents[var] = total
     for index, total in zip(moving, final):
         sweep.add(eqn.invars[index], Tensor(total))
+
+
+def _is_read(loop: Eqn, index: int) -> bool:
+    try:
+        return any(access.kind == "read" for access in carry_accesses(loop, index))
+    except Opaque:
+        return True
 
 
 def _kind(loop: Eqn, index: int) -> str:

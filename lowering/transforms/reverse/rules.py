@@ -34,8 +34,11 @@ def _each_operand(rule: Callable[..., Tensor]) -> Callable[..., None]:
 
     def pull(sweep: Sweep, eqn: Eqn, cotangent: Tensor) -> None:
         tensors = [Tensor(var) for var in (*eqn.outvars, *eqn.invars)]
+        # A large cotangent is narrowed at once, to save memory. Rounding a tile of one would gain nothing.
+        if not sweep.captured or eqn.primitive.name not in ("map", "transpose", "reshape"):
+            cotangent = cast(cotangent, tensors[0].dtype)
         for place in active_operands(eqn, sweep.active):
-            term = rule(cast(cotangent, tensors[0].dtype), place, *tensors, **eqn.params)
+            term = rule(cotangent, place, *tensors, **eqn.params)
             sweep.add(eqn.invars[place], term)
 
     return pull
@@ -52,6 +55,8 @@ def _summed_to(x: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def _map(cotangent: Tensor, place: int, result: Tensor, *operands: Tensor, fn: Any) -> Tensor:
+    if not fn.flattened and [eqn.primitive.name for eqn in fn.jaxpr.eqns] == ["convert_element_type"]:
+        return cotangent
     derivative = pullback(fn, place)
     assert derivative is not None
     return _summed_to(derivative([cotangent], [x.ir for x in operands], result.ir), operands[place].shape)

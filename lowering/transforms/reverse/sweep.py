@@ -2,6 +2,7 @@
 
 A region is emitted again, and its new equations are then visited last to first. A cotangent may have
 a smaller box than its variable, and is 0 beyond it, so padding costs nothing and never meets a NaN.
+It may also have a wider type.
 """
 
 from __future__ import annotations
@@ -67,20 +68,17 @@ class Sweep:
         """Adds a term of its own shape to the cotangent of `var`."""
         if var not in self.active:
             return
-        term = cut(term, var.aval.valid)
+        term = cut(cast(term, wider(var.aval.dtype, term.dtype)), var.aval.valid)
         if var not in self.cotangents:
             self.cotangents[var] = term.ir
             return
         total = Tensor(self.cotangents[var])
-        if var in self.captured and not within(total.type.valid, term.type.valid):
-            return self.add_at(var, term, [0] * term.ndim)
-        hull = list(map(al.maximum, total.type.valid, term.type.valid))
-        dtype = (
-            total.dtype if var in self.captured else max(total.dtype, term.dtype, key=lambda t: t.itemsize)
-        )
         if var not in self.captured:
-            total = padded(cast(total, dtype), hull)
-        self.cotangents[var] = (total + padded(cast(term, dtype), hull)).ir
+            hull = list(map(al.maximum, total.type.valid, term.type.valid))
+            total, term = (padded(cast(x, wider(total.dtype, term.dtype)), hull) for x in (total, term))
+        elif not within(total.type.valid, term.type.valid):
+            return self.add_at(var, term, [0] * term.ndim)
+        self.cotangents[var] = (total + cast(term, total.dtype)).ir
 
     def add_at(self, var: Var, term: Tensor, offsets: Sequence[Int]) -> None:
         """Adds a term to a window of the cotangent of `var`, in place."""
@@ -101,5 +99,9 @@ class Sweep:
     def accumulator(self, var: Var) -> Tensor:
         """The cotangent of `var` so far, ready for a loop to add to it, in float32 at least."""
         stays = var in self.cotangents and (var in self.buffers or var in self.captured)
-        wide = var.aval.dtype if var.aval.dtype.itemsize >= 4 else np.dtype(np.float32)
-        return self.total(var, None if stays else wide)
+        return self.total(var, None if stays else wider(var.aval.dtype, np.dtype(np.float32)))
+
+
+def wider(*dtypes: np.dtype) -> np.dtype:
+    """The first of the widest."""
+    return max(dtypes, key=lambda dtype: dtype.itemsize)

@@ -15,7 +15,7 @@ from jtile.lowering.buffers import carry_params
 from jtile.lowering.transforms.boxes import part, placed
 from jtile.lowering.transforms.programs import index_var, needed_params
 from jtile.primitives.control.loop import build_loop, counter_of
-from jtile.primitives.ir import Eqn, Region, Var
+from jtile.primitives.ir import Eqn, Region, Var, current_scope
 from jtile.primitives.ops.creation import empty_p, full_p
 from jtile.primitives.ops.shapes import rearrange
 from jtile.primitives.ops.windows import assemble_p, read_p
@@ -38,13 +38,18 @@ def run_backward(loop: Eqn, both: Region, cotangents: Sequence[Var]) -> list[Var
     most = max(bounds(trips)[1], 1)
     touched = [var.aval for var in loop.uses.vars if isinstance(var.aval, TensorType)]
     budget = max(TAPE_BYTES, *(2 * type_.nbytes for type_ in touched))
-    if most * reversal.trip_bytes <= budget:
-        return reversal.span(0, trips, most, loop.invars, cotangents)
     longest = max([LEAST_SPAN, *(size for type_ in touched for size in type_.shape)])
-    length = max(min(budget // reversal.trip_bytes, longest), 1)
-    if most <= length:
-        return reversal.span(0, trips, most, loop.invars, cotangents)
-    return _checkpointed(reversal, length, (-(-most // length) - 1).bit_length(), cotangents)
+    length = max(min(budget // max(reversal.trip_bytes, 1), longest), 1)
+    if most > length and most * reversal.trip_bytes > budget:
+        return _checkpointed(reversal, length, (-(-most // length) - 1).bit_length(), cotangents)
+    # One tape holds it all, so the forward loop that is already there can fill it.
+    eqns, start = current_scope().eqns, len(current_scope().eqns)
+    tapes = reversal.record(0, trips, most, loop.invars)[len(loop.invars) :]
+    *setup, recording = eqns[start:]
+    del eqns[start:]
+    place = eqns.index(loop)
+    eqns[place : place + 1] = [*setup, recording.replaced(recording.invars, [*loop.outvars, *tapes])]
+    return reversal.rewind(0, trips, most, [*loop.outvars, *tapes], cotangents)
 
 
 def _checkpointed(reversal: _Reversal, length: int, levels: int, cotangents: Sequence[Var]) -> list[Var]:
@@ -79,10 +84,8 @@ def _checkpointed(reversal: _Reversal, length: int, levels: int, cotangents: Seq
         )
         first = al.mul(span, length)
         count = _named(al.clamp(al.sub(trips, first), 0, length))
-        return [
-            *reversal.span(first, count, length, moved[: len(types)], state[:split]),
-            *moved[len(types) :],
-        ]
+        ended = reversal.record(first, count, length, moved[: len(types)])
+        return [*reversal.rewind(first, count, length, ended, state[:split]), *moved[len(types) :]]
 
     tables = [_stored(_table(levels + 1, var.aval), levels, var) for var in loop.invars]
     return build_loop(spans, [*cotangents, *tables], back, parallel=False, reason="checkpoints")[:split]
@@ -109,12 +112,15 @@ class _Reversal:
         """The clamp changes no value, but gives the body the bounds that it was traced with."""
         return index_var(_named(al.clamp(trip, 0, counter_of(self.loop.params["body"]).hi)))
 
-    def span(
-        self, first: Int, count: Int, most: int, carries: Sequence[Var], cotangents: Sequence[Var]
-    ) -> list[Var]:
-        """Reverses `count` trips, at most `most`, from `first`, at whose start the loop had `carries`."""
+    def record(self, first: Int, count: Int, most: int, carries: Sequence[Var]) -> list[Var]:
+        """Runs `count` trips, at most `most`, from trip `first`. Gives the last carries and the tapes."""
         tapes = [_table(most, type_) for type_ in self.types]
-        ended = build_loop(count, [*carries, *tapes], functools.partial(self._record, first))
+        return build_loop(count, [*carries, *tapes], functools.partial(self._recorded_trip, first))
+
+    def rewind(
+        self, first: Int, count: Int, most: int, ended: Sequence[Var], cotangents: Sequence[Var]
+    ) -> list[Var]:
+        """Pulls `cotangents` back through the trips for which `record` gave `ended`."""
         tapes, split = ended[self.count :], len(cotangents)
 
         def back(turn: Int, *state: Var) -> list[Var]:
@@ -129,13 +135,13 @@ class _Reversal:
                 for old, offsets in reversed(patches):
                     carry = placed(Tensor(carry), Tensor(old), offsets).ir
                 known[index] = carry
-            args = [known.get(index, var) for index, var in enumerate(carries)]
+            args = [known.get(index, var) for index, var in enumerate(self.loop.invars)]
             results = Rewriter().inline(self.both, self.counter(al.add(first, slot)), *args, *state[:split])
             return [*results[self.count :], *(known[index] for index in self.undone)]
 
         return build_loop(count, [*cotangents, *(ended[index] for index in self.undone)], back)[:split]
 
-    def _record(self, first: Int, slot: Int, *state: Var) -> list[Var]:
+    def _recorded_trip(self, first: Int, slot: Int, *state: Var) -> list[Var]:
         carries, tapes, recorder = state[: self.count], state[self.count :], _Recorder(self.writes)
         stored = [_stored(tape, slot, carries[index]) for tape, index in zip(tapes, self.copied)]
         results = recorder.inline(self.loop.params["body"], self.counter(al.add(first, slot)), *carries)
