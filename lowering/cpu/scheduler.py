@@ -121,7 +121,7 @@ def _ask_for_huge_pages(b: Builder, buffers: Value, launch: Value, length: Value
     fields = len(Launch._fields_)
 
     def advise(result: Value) -> None:
-        place, size = (b.load(I64, b.offset(launch, I64, fields + 2 * result + n)) for n in range(2))
+        place, size = (b.load(I64, b.offset(launch, I64, result * 2 + fields + n)) for n in range(2))
         start = b.load(PTR, b.offset(buffers, PTR, place))
         skipped = -b.cast("ptrtoint", start, I64) & (HUGE_PAGE - 1)
         pages = b.offset(start, I8, skipped), (size - skipped) & -HUGE_PAGE

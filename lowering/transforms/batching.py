@@ -47,8 +47,9 @@ def batch_program(program: Region, size: int, axes: Axes) -> tuple[Region, Flags
             else:
                 outer.vars[var] = moveaxis(Tensor(param), axis, 0).ir
         outer.emit_all(front)
-        results = list(dict.fromkeys(var for var in program.outvars if var in looped))
-        outer.vars.update(zip(results, _over_elements(outer, batched, rest, results)))
+        if rest:
+            results = list(dict.fromkeys(var for var in program.outvars if var in looped))
+            outer.vars.update(zip(results, _over_elements(outer, batched, rest, results)))
         return [outer.var(var) for var in program.outvars]
 
     types = [

@@ -67,7 +67,7 @@ def _matmul(op: Op, batch: int, operands: Sequence[Var], flags: Sequence[bool], 
     return op.emit(a.ir, b.ir, **params)
 
 
-def _conv(op: Op, batch: int, operands: Sequence[Var], _: Sequence[bool], **params: Any) -> list[Var]:
+def _conv(op: Op, batch: int, operands: Sequence[Var], flags: Sequence[bool], **params: Any) -> list[Var]:
     images = Tensor(operands[0])
     joined = reshape(images, (batch * images.shape[1], *images.shape[2:]))
     result = Tensor(op(joined.ir, operands[1], **params))

@@ -85,7 +85,8 @@ def _derivative(fn: ScalarFn, name: str, both: Callable[..., Any], changes: list
     jaxpr, needs = partial_eval.dce_jaxpr(_given_result(traced), [True])
     if not (count := sum(needs[: len(changes)])):
         return None
-    signature = tuple((var.aval.dtype, var.aval.weak_type) for var in jaxpr.invars)
+    taken: list[Any] = [var.aval for var in jaxpr.invars]
+    signature = tuple((aval.dtype, aval.weak_type) for aval in taken)
     plain = trace_scalar_fn(lambda *args: jax.core.eval_jaxpr(jaxpr, [], *args)[0], name, signature)[0]
     scales = any(eqn.primitive.name in ("mul", "div") for eqn in plain.jaxpr.eqns)
     derived = _zero_for_zero(plain, count, signature) if scales and len(signature) > count else plain
