@@ -28,6 +28,8 @@ from jtile.primitives.types import integer_range
 _SIGNS = {"add": "+", "sub": "-", "mul": "*"}
 _UNWRITTEN = -1
 _NOISE = 1e-6  # what cancellation may leave of a result that should be 0
+_BAD_VARIANT = "it must do what so many trips of the body do"
+_OUR_FAULT = 'unless rounding broke a tie, this is a fault in jtile, which backend="xla" avoids'
 
 
 class Fault(NamedTuple):
@@ -151,20 +153,21 @@ def checked(
     """The `results` that a back end made of the last of `stages`, held back until no fault is found."""
     program = stages[0][1]
     checker = Checker(program)
-    outcomes = [("", checker.run(program, *arrays))]
+    outcomes = [("", "", checker.run(program, *arrays))]
     for (_, before), (title, after) in itertools.pairwise(stages):
-        if after is not before:
-            outcomes.append((f"the {title!r} pass", Evaluator().run(after, *arrays)))
-    outcomes.append((f"the {backend!r} back end", results))
+        if after is before:
+            continue
+        if title == "variants":  # the user's own code, which has not run yet
+            outcomes.append(("a loop's variant", _BAD_VARIANT, checker.run(after, *arrays)))
+        else:
+            outcomes.append((f"the {title!r} pass", _OUR_FAULT, Evaluator().run(after, *arrays)))
+    outcomes.append((f"the {backend!r} back end", _OUR_FAULT, results))
     dtypes = {var.aval.dtype for eqn in program.walk() for var in eqn.outvars}
     tolerance = max((float(jnp.finfo(dtype).eps) for dtype in dtypes if is_float(dtype)), default=0) ** 0.5
-    for (_, earlier), (culprit, later) in itertools.pairwise(outcomes):
+    for (*_, earlier), (culprit, advice, later) in itertools.pairwise(outcomes):
         for index, (old, new) in enumerate(zip(earlier, later)):
             changed = _changed(old, new, tolerance).sum()
-            message = (
-                f"{culprit} changed {{}} element(s) of result {index}. Unless rounding broke a tie, "
-                'this is a fault in jtile; backend="xla" avoids it'
-            )
+            message = f"{culprit} changed {{}} element(s) of result {index}; {advice}"
             checker.require(changed == 0, Fault(message, None), changed)
     fault, values, _ = checker.watch
     raised = lambda: _raise_p.bind(fault, values, faults=tuple(checker.faults))  # noqa: E731

@@ -141,6 +141,21 @@ def test_the_first_pass_to_change_the_result_is_named(monkeypatch):
         jt.kernel(lambda x: (x + 1, jt.tanh(x)), check=True)(X)
 
 
+def test_variants_are_checked_and_compared_with_their_body():
+    @jt.kernel(check=True)
+    def total(n, slip):
+        def two(i, total):
+            return total + jt.read(TABLE, i) + jt.read(TABLE, i + slip)
+
+        return jt.loop(0, n, lambda i, total: total + jt.read(TABLE, i), 0, variants={2: two})
+
+    assert total(3, 1) == TABLE.sum()
+    with pytest.raises(jt.CheckError, match="a loop's variant changed 1 element"):
+        total(3, 2)
+    with pytest.raises(jt.CheckError, match=r"read: the index \(3\)"):
+        total(3, 3)
+
+
 def test_rounding_is_not_a_fault():
     @jt.kernel(check=True)
     def chain(a, b):
