@@ -30,6 +30,27 @@ def sequential_loop(trips, width):
     return Workload(Call(jt.kernel(in_jtile), *args), {"xla": xla(in_jax, *args)})
 
 
+def recurrent_cell(trips, width):
+    """A small recurrent network that keeps every state."""
+
+    def in_jtile(inputs, w, n):
+        def step(i, carry):
+            h = jt.tanh(carry[0] @ w + jt.fill(inputs[i]))
+            return h, carry[1].at[i].set(h)
+
+        return jt.loop(0, n, step, (jt.zeros(width), jt.zeros_like(inputs)))[1]
+
+    def in_jax(inputs, w, n):
+        def step(i, carry):
+            h = jnp.tanh(carry[0] @ w + inputs[i])
+            return h, carry[1].at[i].set(h)
+
+        return jax.lax.fori_loop(0, n, step, (jnp.zeros(width), jnp.zeros_like(inputs)))[1]
+
+    args = uniform((trips, width)), uniform((width, width), size=0.1), jnp.int32(trips)
+    return Workload(Call(jt.kernel(in_jtile), *args), {"xla": xla(in_jax, *args)})
+
+
 def trips_into_a_large_tensor(trips):
     """Each trip reads the row that the one before wrote."""
 
@@ -80,6 +101,10 @@ ROWS = [
     *(
         Row(f"cost/100,000 sequential trips of {n}", sequential_loop, (100_000, n), [faster(2)])
         for n in (16, 128, 1024)
+    ),
+    *(
+        Row(f"cost/100,000 recurrent steps of {n}", recurrent_cell, (100_000, n), [faster(2)])
+        for n in (16, 64)
     ),
     Row(
         "cost/10,000 trips into 64 MB", trips_into_a_large_tensor, (10_000,), [within(1.2, "1/1024 the size")]

@@ -19,11 +19,12 @@ from jtile.primitives.ops.windows import assemble_p, view_p, written_box
 from jtile.primitives.rewriter import Rewriter
 from jtile.primitives.scalars import algebra as al
 from jtile.primitives.scalars.expr import Int, symbols_of
+from jtile.primitives.scalars.facts import NOTHING
 from jtile.primitives.types import TensorType
 
 MAX_PATHS = 8
 _MAX_REPEATED = 192  # how much code the forks of one body may repeat, in elementwise ops
-_CUBE_WEIGHT = 100
+_CUBE_WEIGHT, _REGION_WEIGHT = 100, 6
 _SMALL_TILE = 2048  # elements; on larger tiles run-time extents cost nothing measurable
 
 
@@ -56,8 +57,10 @@ def specialise_paths(program: Region) -> Region:
 
 def _weight(steps: Sequence[Eqn | _Join]) -> int:
     def weigh(eqn: Eqn) -> int:
+        if eqn.primitive is cond_p and isinstance(pred := NOTHING.reduce(eqn.params["pred"]), int):
+            return _weight(eqn.params["branches"][pred].eqns)
         if eqn.regions:
-            return (max if eqn.primitive is cond_p else sum)(_weight(region.eqns) for region in eqn.regions)
+            return _REGION_WEIGHT + sum(_weight(region.eqns) for region in eqn.regions)
         return _CUBE_WEIGHT if eqn.primitive.unit == "cube" else eqn.primitive.name not in FREE_OPS
 
     return sum(weigh(step) for step in steps if isinstance(step, Eqn))

@@ -161,13 +161,18 @@ class Partition:
         return all(self._is_constant(self.flow.makers.get(var), depth - 1) for var in eqn.invars)
 
     def _extends(self, group: Group, own: Group) -> bool:
-        """Whether `own` is just one more elementwise step on a result of `group`, which always pays."""
-        eqn, last = own.ops[0], group.ops[-1]
-        if len(own.ops) > 1 or eqn.primitive is not map_p or last.primitive is not map_p:
+        """Whether `own` is just more elementwise steps on a result of `group`, which always pays."""
+        last, inside = group.ops[-1], set(group.ops)
+        shape, operands = last.outvars[0].aval.shape, {var for eqn in own.ops for var in eqn.invars}
+        if not all(eqn.primitive is map_p and eqn.outvars[0].aval.shape == shape for eqn in (last, *own.ops)):
             return False
-        others = [var for var in eqn.invars if var is not last.outvars[0]]
-        same_shape = len(others) < len(eqn.invars) and eqn.outvars[0].aval.shape == last.outvars[0].aval.shape
-        return same_shape and self.flow.sources(others).isdisjoint(group.ops)
+        views = [
+            var
+            for eqn in (*group.ops, *own.ops)
+            for var in eqn.invars
+            if self.flow.makers.get(var) in self.flow.free
+        ]
+        return last.outvars[0] in operands and self.flow.sources(views).isdisjoint(inside.union(own.ops))
 
     def _join_vector_groups(self) -> None:
         """Joins all the groups around a tensor, which may pay where no two of them did on their own."""
