@@ -173,12 +173,13 @@ def narrowed(x: Int) -> Int:
     return al.add(bound, narrow)
 
 
-def _infer_clamp(*, expr: Int) -> ScalarType:
+def _infer_clamp(*, expr: Int, limit: Int | None = None) -> ScalarType:
     lo, hi = (int(max(-_CLAMP, min(end, _CLAMP))) for end in bounds(expr))
-    return ScalarType(fresh_symbol("wide", lo, hi), np.dtype(np.int64))
+    return ScalarType(fresh_symbol("wide", lo, hi, limit=limit), np.dtype(np.int64))
 
 
 # Evaluates `expr` with wrapping arithmetic and clamps it to the bounds of the result's symbol.
+# A pass that knows the value to stay below a `limit` may say so.
 clamp_p = Op("clamp", _infer_clamp)
 # Makes a variable of an expression, to be a carry or a result.
 scalar_p = Op("scalar", lambda *, expr, dtype: ScalarType(expr, dtype))

@@ -100,6 +100,42 @@ def triangle_in_jax(x, w, n):
     return out
 
 
+def wavefront(x, w, n):
+    def row(i, table):
+        def cell(j, table):
+            return table.at[i, j].set(jt.sin(table[i - 1, j] * w[0, j] + table[i, j - 1]) * table[i, j])
+
+        table = jt.loop(1, 4, cell, table)
+        return jt.cond(i % 2, lambda: table.at[i].add(table[i] ** 2), lambda: table)
+
+    return jt.loop(1, jt.minimum(n, 9), row, x)
+
+
+def wavefront_in_jax(x, w, n):
+    for i in range(1, n):
+        row = [x[i, 0]]
+        for j in range(1, 4):
+            row.append(jnp.sin(x[i - 1, j] * w[0, j] + row[-1]) * x[i, j])
+        x = x.at[i].set(jnp.stack(row) + i % 2 * jnp.stack(row) ** 2)
+    return x
+
+
+def whole_tiles(x, w, n):
+    """Only the loop's bound shows that the reshape is of a whole tile."""
+    seen = x.T[:, :n]
+
+    def step(i, h):
+        return jt.sin(h * seen[:, jt.ds(4 * i, 4)].reshape(16))
+
+    return jt.loop(0, seen.valid_shape[1] // 4, step, w.reshape(16))
+
+
+def whole_tiles_in_jax(x, w, n):
+    for i in range(n // 4):
+        w = jnp.sin(w * x[4 * i : 4 * i + 4].T)
+    return w.reshape(16)
+
+
 def until(x, w, n):
     return jt.while_loop(lambda c: c[0] < n, lambda c: (c[0] + 2, jt.sin(c[1] @ w)), (0, x))[1]
 
@@ -112,7 +148,18 @@ def until_in_jax(x, w, n):
 
 CASES = {
     fn.__name__: (fn, globals()[f"{fn.__name__}_in_jax"])
-    for fn in (rows, total, recurrence, in_place, moving_offset, branching, triangle, until)
+    for fn in (
+        rows,
+        total,
+        recurrence,
+        in_place,
+        moving_offset,
+        branching,
+        triangle,
+        wavefront,
+        whole_tiles,
+        until,
+    )
 }
 X, W = uniform((9, 4), seed=1), uniform((4, 4), seed=2)
 

@@ -6,19 +6,19 @@ is cut into such spans, whose starts are found again from a logarithmic number o
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
 
-from jtile.lowering.buffers import carry_params
+from jtile.lowering.passes.dead_code import remove_dead_code
 from jtile.lowering.transforms.boxes import part, placed
 from jtile.lowering.transforms.programs import index_var, needed_params
+from jtile.lowering.transforms.reverse.journal import Patch, patches, versions
 from jtile.primitives.control.loop import build_loop, counter_of
 from jtile.primitives.ir import Eqn, Region, Var, current_scope
 from jtile.primitives.ops.creation import empty_p, full_p
 from jtile.primitives.ops.shapes import rearrange
-from jtile.primitives.ops.windows import assemble_p, read_p
+from jtile.primitives.ops.windows import read_p
 from jtile.primitives.rewriter import Rewriter
 from jtile.primitives.scalars import algebra as al
 from jtile.primitives.scalars.expr import Expr, Int, bounds
@@ -92,30 +92,46 @@ def _checkpointed(reversal: _Reversal, length: int, levels: int, cotangents: Seq
 
 
 class _Reversal:
-    """The tape holds the carries that the backward trip needs. Of one that is only assembled into, it
-    holds the windows that were overwritten, and undoing those writes brings the carry back."""
+    """The tape holds the carries that the backward trip needs: a copy, or the patches that undo a trip."""
 
     def __init__(self, loop: Eqn, both: Region) -> None:
-        self.loop, self.both, self.count = loop, both, len(loop.invars)
+        self.loop, self.count = loop, len(loop.invars)
         needed = needed_params(both, both.outvars[self.count :])[1 : 1 + self.count]
-        writes = {index: _small_writes(loop, index) for index in range(self.count) if needed[index]}
-        self.copied = [index for index, found in writes.items() if found is None]
-        self.undone = {index: found for index, found in writes.items() if found is not None}
-        self.writes = [write for found in self.undone.values() for write in found]
+        journals = {index: patches(loop, index) for index in range(self.count) if needed[index]}
+        self.copied = [index for index, found in journals.items() if found is None]
+        self.undone = {index: found for index, found in journals.items() if found is not None}
+        self.patches = [patch for found in self.undone.values() for patch in found]
         self.types: list[Type] = [loop.invars[index].aval for index in self.copied]
-        for write in self.writes:
-            src = write.invars[1].aval
-            self.types += [src.with_ints(src.shape), *[ScalarType(0, _INT64)] * src.ndim]
+        for patch in self.patches:
+            self.types += [TensorType(patch.shape, patch.source.aval.dtype, patch.shape)]
+            self.types += [ScalarType(0, _INT64)] * len(patch.shape)
         self.trip_bytes = sum(getattr(type_, "nbytes", 8) for type_ in self.types)
+        # The backward trip may repeat some writes, so it also gives each undone carry as it left it.
+        pruned = remove_dead_code(Region(both.invars, both.outvars[self.count :], both.eqns))
+        params = [both.invars[1 + index] for index in self.undone]
+        left = [[param, *(after for *_, after in versions(pruned.eqns, param))][-1] for param in params]
+        self.backward = Region(both.invars, [*pruned.outvars, *left], pruned.eqns)
 
     def counter(self, trip: Int) -> Var:
-        """The clamp changes no value, but gives the body the bounds that it was traced with."""
-        return index_var(_named(al.clamp(trip, 0, counter_of(self.loop.params["body"]).hi)))
+        """`trip`, with all that was known about the counter when the body was traced."""
+        traced = counter_of(self.loop.params["body"])
+        return index_var(clamp_p(expr=al.clamp(trip, 0, traced.hi), limit=traced.limit).aval.expr)
 
     def record(self, first: Int, count: Int, most: int, carries: Sequence[Var]) -> list[Var]:
         """Runs `count` trips, at most `most`, from trip `first`. Gives the last carries and the tapes."""
-        tapes = [_table(most, type_) for type_ in self.types]
-        return build_loop(count, [*carries, *tapes], functools.partial(self._recorded_trip, first))
+
+        def trip(slot: Int, *state: Var) -> list[Var]:
+            carries, tapes, recorder = state[: self.count], state[self.count :], _Recorder(self.patches)
+            copies = [_stored(tape, slot, carries[index]) for tape, index in zip(tapes, self.copied)]
+            results = recorder.inline(self.loop.params["body"], self.counter(al.add(first, slot)), *carries)
+            entries = [entry for patch in self.patches for entry in recorder.entries[patch]]
+            return [
+                *results,
+                *copies,
+                *(_stored(tape, slot, x) for tape, x in zip(tapes[len(copies) :], entries)),
+            ]
+
+        return build_loop(count, [*carries, *(_table(most, type_) for type_ in self.types)], trip)
 
     def rewind(
         self, first: Int, count: Int, most: int, ended: Sequence[Var], cotangents: Sequence[Var]
@@ -123,61 +139,48 @@ class _Reversal:
         """Pulls `cotangents` back through the trips for which `record` gave `ended`."""
         tapes, split = ended[self.count :], len(cotangents)
 
-        def back(turn: Int, *state: Var) -> list[Var]:
+        def trip(turn: Int, *state: Var) -> list[Var]:
             slot = _named(al.clamp(al.sub(al.sub(count, 1), turn), 0, most - 1))
             entries = iter([_loaded(tape, slot, type_) for tape, type_ in zip(tapes, self.types)])
             known = {index: next(entries) for index in self.copied}
-            for (index, writes), carry in zip(self.undone.items(), state[split:]):
-                patches = [
-                    (next(entries), [narrowed(next(entries).aval.expr) for _ in carry.aval.shape])
-                    for _ in writes
-                ]
-                for old, offsets in reversed(patches):
-                    carry = placed(Tensor(carry), Tensor(old), offsets).ir
-                known[index] = carry
-            args = [known.get(index, var) for index, var in enumerate(self.loop.invars)]
-            results = Rewriter().inline(self.both, self.counter(al.add(first, slot)), *args, *state[:split])
-            return [*results[self.count :], *(known[index] for index in self.undone)]
+            journals = [
+                [[next(entries) for _ in range(1 + len(patch.shape))] for patch in found]
+                for found in self.undone.values()
+            ]
+            restored = list(map(_undone, state[split:], journals))
+            known.update(zip(self.undone, restored))
+            carries = [known.get(index, var) for index, var in enumerate(self.loop.invars)]
+            results = Rewriter().inline(
+                self.backward, self.counter(al.add(first, slot)), *carries, *state[:split]
+            )
+            left = zip(results[split:], restored, journals)
+            return [
+                *results[:split],
+                *(var if var is start else _undone(var, journal) for var, start, journal in left),
+            ]
 
-        return build_loop(count, [*cotangents, *(ended[index] for index in self.undone)], back)[:split]
-
-    def _recorded_trip(self, first: Int, slot: Int, *state: Var) -> list[Var]:
-        carries, tapes, recorder = state[: self.count], state[self.count :], _Recorder(self.writes)
-        stored = [_stored(tape, slot, carries[index]) for tape, index in zip(tapes, self.copied)]
-        results = recorder.inline(self.loop.params["body"], self.counter(al.add(first, slot)), *carries)
-        entries = [entry for write in self.writes for entry in recorder.entries[write]]
-        return [
-            *results,
-            *stored,
-            *(_stored(tape, slot, x) for tape, x in zip(tapes[len(stored) :], entries)),
-        ]
+        return build_loop(count, [*cotangents, *(ended[index] for index in self.undone)], trip)[:split]
 
 
 class _Recorder(Rewriter):
-    """Before each of `writes`, takes the window that it is about to change, and the offsets."""
+    """Takes each patch, and its offsets, just before it is overwritten."""
 
-    def __init__(self, writes: Sequence[Eqn]) -> None:
+    def __init__(self, wanted: Sequence[Patch]) -> None:
         super().__init__()
-        self.entries: dict[Eqn, list[Var]] = {write: [] for write in writes}
+        self.entries: dict[Patch, list[Var]] = {patch: [] for patch in wanted}
 
     def rewrite(self, eqn: Eqn) -> Sequence[Var]:
-        if eqn in self.entries:
-            (dst, src), offsets = self.operands(eqn), self.ints(eqn.params["offsets"])
-            self.entries[eqn] = [part(Tensor(dst), src.aval.shape, offsets).ir, *map(index_var, offsets)]
+        for patch in (patch for patch in self.entries if patch.eqn is eqn):
+            offsets = self.ints(patch.offsets)
+            old = part(Tensor(self.var(patch.source)), patch.shape, offsets)
+            self.entries[patch] = [old.ir, *map(index_var, offsets)]
         return self.copy(eqn)
 
 
-def _small_writes(loop: Eqn, index: int) -> list[Eqn] | None:
-    """The `assemble`s by which each trip changes a carry, if that is all it does and they are smaller."""
-    body, param = loop.params["body"], carry_params(loop)[index]
-    current, writes = body.outvars[index], []
-    for eqn in reversed(body.eqns):
-        if eqn.primitive is assemble_p and eqn.outvars[0] is current:
-            current = eqn.invars[0]
-            writes.append(eqn)
-    if current is not param or not writes:
-        return None
-    return writes[::-1] if 2 * sum(eqn.invars[1].aval.size for eqn in writes) <= param.aval.size else None
+def _undone(carry: Var, journal: Sequence[Sequence[Var]]) -> Var:
+    for old, *offsets in reversed(journal):
+        carry = placed(Tensor(carry), Tensor(old), [narrowed(var.aval.expr) for var in offsets]).ir
+    return carry
 
 
 def _named(x: Int) -> Int:
