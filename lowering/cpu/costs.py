@@ -181,8 +181,9 @@ class CpuModel(CostModel):
         if eqn.primitive.name == "reduce" and largest.ndim - 1 in eqn.params["axes"]:
             shares = result.size
         # Arithmetic is shared more evenly in many parts, while bare streaming needs long runs.
-        is_streaming = eqn.primitive.name == "reduce" or math.prod(result.shape[:-1]) <= _STREAMING_ROWS
-        parts = min((4 if is_streaming else 16) * self.workers, largest.nbytes // (4 * result.nbytes))
+        is_streaming = math.prod(result.shape[:-1]) <= _STREAMING_ROWS
+        each = 4 if eqn.primitive.name == "reduce" else 2 if is_streaming else 16
+        parts = min(each * self.workers, largest.nbytes // (4 * result.nbytes))
         parts -= parts % self.workers if parts > self.workers else 0
         if shares >= min(parts, 4 * self.workers) or parts < 2:
             return None

@@ -39,6 +39,7 @@ class Blocking:
         widths = [min(usual, power_of_two_above(-(-columns // self.lanes)))] if is_fixed else range(1, 7)
         self.block = choose_registers(target, unit, rows, columns, widths)
         self.width = self.block.vectors * self.lanes
+        self.staged = Panel.staged(unit, self.lanes, self.width, self.width)
         self.passes = -(-rows // self.block.rows)
         self.direct = self._direct_panel()
         self.is_one_stream = (
@@ -99,7 +100,11 @@ class Blocking:
         run, stride = round_up(along * size, LINE), source.strides[self.is_transposed] * size
         run += LINE if stride % LINE else 0
         pace = math.ceil(across * run / steps)
-        return Lookahead(run, stride, pace, together=4 if pace >= LINE and run < PAGE < stride else 1)
+        if not run < PAGE <= stride:
+            return Lookahead(run, stride, pace)
+        if pace >= LINE:  # prefetches come in quick succession anyway
+            return Lookahead(run, stride, pace, together=8)
+        return Lookahead(run, stride, pace, visited_runs=across)
 
     def _next_window(self, window: Memory, panel: Panel) -> Lookahead:
         """What they must prefetch to cover the next trip's `window` in the course of the whole product."""

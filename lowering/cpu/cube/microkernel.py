@@ -49,13 +49,22 @@ class Panel(NamedTuple):
 class Lookahead(NamedTuple):
     """Memory that is needed next: runs of `run` bytes, `stride` apart. Each step prefetches `pace` bytes.
 
-    Several runs can take turns line by line, so that the misses in the TLB for their pages overlap.
+    A prefetch that misses the TLB stalls the core, so the misses of runs in different pages must overlap.
+    Either several runs take turns line by line (`together`), or `visit` looks up all their pages at once.
     """
 
     run: int
     stride: int
     pace: int
     together: int = 1
+    visited_runs: int = 0
+
+    def visit(self, builder: Builder, start: Value) -> None:
+        def both_ends(run: Int) -> None:
+            for byte in (0, self.run - 1):
+                builder.prefetch(builder.offset(start, I8, run * self.stride + byte), locality=2)
+
+        builder.loop(0, self.visited_runs, both_ends)
 
     def prefetch(self, builder: Builder, start: Value, position: Value) -> None:
         count = -(-self.pace // LINE)

@@ -32,6 +32,8 @@ class OuterProduct:
 
             def slab(first: Int) -> None:
                 ahead = self._next_slab(k, first)
+                if ahead and (lookahead := plan.lookahead(plan.staged)):
+                    lookahead.visit(builder, ahead)
 
                 def panel(n: Int) -> None:
                     box = extent, piece(builder, columns, n, plan.width)
@@ -128,8 +130,7 @@ class OuterProduct:
     def _panel(self, a: Memory, b: Tile, c: Memory, k: Int, ahead: Value | None, calls_before: Int) -> None:
         """Passes all rows of A over a panel: in place, staged beforehand, or staged by the first pass."""
         builder, unit, plan = self.builder, self.unit, self.plan
-        direct, (rows, vectors) = plan.direct, plan.block
-        staged = Panel.staged(unit, plan.lanes, plan.width, plan.width)
+        direct, staged, (rows, vectors) = plan.direct, plan.staged, plan.block
         words = self.context.allocate((plan.depth // unit.group, plan.width), unit.accumulator)
 
         def multiply(panel: Panel, pointer: Value, first: Int, height: int, keeps: bool = False) -> None:
