@@ -96,7 +96,7 @@ class OuterProduct:
     def _next_slab(self, k: Int, first: Int) -> Value | None:
         """The start of the slab that follows; after the last one, that one again."""
         builder, plan, (depth, columns) = self.builder, self.plan, self.b.box
-        if plan.moving:
+        if plan.moving and plan.moving.ahead is not None:
             return builder.offset(plan.moving.address(builder), plan.moving.element, plan.moving.ahead)
         if plan.source is None:
             return None
