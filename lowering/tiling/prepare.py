@@ -93,7 +93,7 @@ class _Preparer(Rewriter):
         return results
 
     def _chunk(self, eqn: Eqn) -> int | None:
-        if self.fused or not (axes := splittable_axes(eqn)) or not eqn.outvars[0].aval.size:
+        if self.fused or not (axes := splittable_axes(eqn)) or not all(var.aval.size for var in eqn.invars):
             return None
         if self.model.leaves_to_xla([eqn]):
             return None

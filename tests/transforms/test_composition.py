@@ -195,3 +195,8 @@ def test_checks_still_fire_under_grad_and_vmap():
     ):
         with pytest.raises(Exception, match="read"):
             jax.block_until_ready(run())
+
+
+def test_a_large_product_with_no_rows():
+    kernel = jt.kernel(lambda x, w: x @ w)
+    assert not jax.grad(lambda w: kernel(X[:0], w).sum())(uniform((4, 1 << 17))).any()

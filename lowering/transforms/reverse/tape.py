@@ -14,6 +14,7 @@ from jtile.lowering.passes.dead_code import remove_dead_code
 from jtile.lowering.transforms.boxes import part, placed
 from jtile.lowering.transforms.programs import index_var, needed_params
 from jtile.lowering.transforms.reverse.journal import Patch, patches, versions
+from jtile.primitives.control.cond import build_cond
 from jtile.primitives.control.loop import build_loop, counter_of
 from jtile.primitives.ir import Eqn, Region, Var, current_scope
 from jtile.primitives.ops.creation import empty_p, full_p
@@ -77,7 +78,11 @@ def _checkpointed(reversal: _Reversal, length: int, levels: int, cotangents: Seq
         # The next span's number without its lowest bit names the latest checkpoint that is still there.
         lowest = al.add(1, *(al.mul(1 << level, bit) for level, bit in enumerate(divides(al.add(span, 1)))))
         start = _named(al.maximum(al.select(turn, al.sub(al.add(span, 1), lowest), 0), 0))
-        slot, tables = _named(al.add(*divides(start))), state[split:]
+        slot, kept = _named(al.add(*divides(start))), state[split:]
+        # Filled here, the tables stay within one kernel, where slots that go unused cost nothing.
+        tables = build_cond(
+            turn, lambda: kept, lambda: [_stored(x, levels, y) for x, y in zip(kept, loop.invars)]
+        )
         carries = [_loaded(table, slot, type_) for table, type_ in zip(tables, types)]
         moved = build_loop(
             al.sub(span, start), [*carries, *tables], lambda n, *args: advance(al.add(start, n), *args)
@@ -87,7 +92,7 @@ def _checkpointed(reversal: _Reversal, length: int, levels: int, cotangents: Seq
         ended = reversal.record(first, count, length, moved[: len(types)])
         return [*reversal.rewind(first, count, length, ended, state[:split]), *moved[len(types) :]]
 
-    tables = [_stored(_table(levels + 1, var.aval), levels, var) for var in loop.invars]
+    tables = [_table(levels + 1, type_) for type_ in types]
     return build_loop(spans, [*cotangents, *tables], back, parallel=False, reason="checkpoints")[:split]
 
 
