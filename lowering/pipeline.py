@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator
 
+from jtile.lowering.passes.atomics import share_atomically
 from jtile.lowering.passes.cover import skip_covered_init
 from jtile.lowering.passes.in_place import protect_buffers
 from jtile.lowering.passes.lookahead import look_ahead
@@ -35,6 +36,11 @@ def passes(model: CostModel | None, name: str) -> list[tuple[str, Pass]]:
         ("simplify", simplify),
         ("parallel", mark_parallel_loops),
         ("cover", skip_covered_init),
+        *(
+            [("atomics", functools.partial(share_atomically, types=model.atomic_types))]
+            if model.atomic_types
+            else ()
+        ),
         ("tile", functools.partial(form_launches, model=model, name=name)),
         ("block", functools.partial(block_for_cache, model=model)),
         ("simplify tiles", simplify),

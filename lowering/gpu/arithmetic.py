@@ -21,7 +21,6 @@ from jtile.primitives.ops.scalar_fn import ScalarFn
 # The `lax` primitives that CUDA's math library computes, with their names in MLIR.
 _LIBRARY = {
     "pow": "powf",
-    "rem": "remf",
     **{
         name: name
         for name in (
@@ -141,9 +140,15 @@ _RULES: dict[str, Callable[..., Any]] = {
     "sign": _sign,
     "square": lambda _, x: lax.mul(x, x),
 }
-PRIMITIVES = frozenset({*_RULES, *_LIBRARY, "round"})
 # The primitives whose result needs no rounding or wrapping.
 _EXACT = frozenset({"max", "min", "select_n", "clamp", "and", "or", "xor", "sign", "bitcast_convert_type"})
+
+
+def can_compute(eqn: Any) -> bool:
+    name = eqn.primitive.name
+    if is_float(eqn.outvars[0].aval.dtype):  # Mosaic GPU cannot compile a remainder of floats
+        return name in {*_RULES, *_LIBRARY, "round"} - {"rem"}
+    return name in _RULES
 
 
 def _step(eqn: Any, args: list[Any]) -> Any:
@@ -152,7 +157,7 @@ def _step(eqn: Any, args: list[Any]) -> Any:
     if name == "round":
         even = eqn.params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN
         return device.library("roundeven" if even else "round", *operands)
-    if name in _LIBRARY and is_float(dtype):
+    if name in _LIBRARY:
         result = device.library(_LIBRARY[name], *(cast(x, np.float32) for x in operands))
     else:
         result = widened(_RULES[name](eqn, *operands))

@@ -69,7 +69,7 @@ class Block:
         if type(value) is tuple:
             return tuple(map(self.index, value))
         if isinstance(value, int):
-            return int(np.array(value % 2**64, np.uint64).astype(self.index_type))
+            return int(ix.like(value, self.index_type.type()))
         return lax.convert_element_type(value, self.index_type)
 
     def allocate(self, type_: TensorType, copies: int = 1) -> Memory:

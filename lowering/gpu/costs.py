@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from jtile.lowering.gpu.division import TENSOR_CORE_TYPES, handover
+from jtile.lowering.gpu.division import ATOMIC_TYPES, TENSOR_CORE_TYPES, handover
 from jtile.lowering.gpu.scratch import SHARED_WORDS
 from jtile.lowering.tiling.model import CostModel
 from jtile.lowering.tiling.problem import TileProblem, cut, work_shape
@@ -21,6 +21,7 @@ _BYTE = MULTIPROCESSORS / 3_000  # a multiprocessor's share of 3 TB/s
 _SECTOR = 128  # bytes in which global memory is read
 _ELEMENT = 0.02  # one step of arithmetic on one element, with its indexing
 _WGMMA = 150.0  # one step of 64 x 64 x 64
+_MAX_PRIVATE_BYTES = 1 << 30
 _MIN_CHUNK = {"matmul": 512, "reduce": 4096}
 
 
@@ -30,6 +31,7 @@ class HopperModel(CostModel):
     workers = MULTIPROCESSORS
     launch_time = 4_000.0
     thread_time = 50_000.0
+    atomic_types = ATOMIC_TYPES
     specialises = False
 
     def __init__(self, strict: bool) -> None:
@@ -102,7 +104,7 @@ class HopperModel(CostModel):
         return -(-depth // (parts * least)) * least if parts > 1 else None
 
     def private_time(self, nbytes: int) -> float:
-        return 3 * nbytes * _BYTE
+        return 3 * nbytes * _BYTE if self.workers * nbytes <= _MAX_PRIVATE_BYTES else math.inf
 
 
 def _product_sides(problem: TileProblem, eqn: Eqn) -> set[int | None]:

@@ -13,6 +13,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, math, memref
+from jaxlib.mlir.dialects import llvm
 
 from jtile.primitives import compat
 
@@ -65,14 +66,21 @@ def gather(ref: Any, places: Any) -> Any:
     return gather(ref, in_rows(places))
 
 
-def scatter(ref: Any, places: Any, values: Any) -> None:
-    """Writes a vector to a flat Ref, except where its place is negative."""
+def _add_atomically(value: Any, ref: Any, index: list[Any]) -> None:
+    offset = arith.index_cast(ir.IntegerType.get_signless(64), index[0])
+    address = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(ref), [offset], value.type)
+    add = llvm.AtomicBinOp.fadd if isinstance(value.type, ir.FloatType) else llvm.AtomicBinOp.add
+    llvm.atomicrmw(add, address, value, llvm.AtomicOrdering.monotonic, syncscope="device")
+
+
+def scatter(ref: Any, places: Any, values: Any, add: bool = False) -> None:
+    """Writes a vector to a flat Ref, or adds it atomically, except where its place is negative."""
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), ROWS, ROWS))
     def scatter(_: Any, ref: Any, places: Any, values: Any) -> None:
         for place, value in zip(_elements(places), _elements(values), strict=True):
             with mgpu.when(arith.cmpi(arith.CmpIPredicate.sge, place, mgpu.c(0, place.type))):
-                memref.store(value, ref, [_as_index(place)])
+                (_add_atomically if add else memref.store)(value, ref, [_as_index(place)])
 
     scatter(ref, in_rows(places), in_rows(values))
 
@@ -93,7 +101,7 @@ def library(name: str, *operands: Any) -> Any:
 
     @plgpu.inline_mgpu(arg_types=(result.layout,) * len(operands), return_type=result)
     def library(_: Any, *arrays: Any) -> Any:
-        return _each(getattr(math, name, None) or getattr(arith, name), result, *arrays)
+        return _each(getattr(math, name), result, *arrays)
 
     return library(*map(in_rows, operands))
 

@@ -9,12 +9,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jtile.lowering.gpu.arithmetic import PRIMITIVES
+from jtile.lowering.gpu.arithmetic import can_compute
 from jtile.lowering.tiling.split import tile_op
 from jtile.primitives.ir import Eqn, Region
 from jtile.primitives.types import TensorType
 
 TENSOR_CORE_TYPES = frozenset({np.dtype(jnp.bfloat16), np.dtype(np.float16)})
+ATOMIC_TYPES = frozenset(map(np.dtype, ("float32", "int32", "uint32")))
 _TYPES = TENSOR_CORE_TYPES | frozenset(
     map(np.dtype, ("float32", "bool", "int8", "int16", "int32", "uint8", "uint16", "uint32"))
 )
@@ -49,8 +50,8 @@ def _obstacle(eqn: Eqn) -> str | None:
     """Why no kernel can do `eqn`."""
     types = [var.aval.dtype for var in (*eqn.invars, *eqn.outvars) if isinstance(var.aval, TensorType)]
     for step in eqn.params["fn"].jaxpr.eqns if eqn.primitive.name == "map" else ():
-        if step.primitive.name not in PRIMITIVES:
-            return f"GPU kernels cannot compute `{step.primitive.name}`"
+        if not can_compute(step):
+            return f"GPU kernels cannot compute `{step.primitive.name}` on {step.invars[0].aval.dtype}"
         types += [var.aval.dtype for var in (*step.invars, *step.outvars)]
     return next((f"GPU kernels have no {dtype} tensors" for dtype in types if dtype not in _TYPES), None)
 

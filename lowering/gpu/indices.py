@@ -15,7 +15,9 @@ Index = tuple[Any, ...]
 
 def like(x: Any, other: Any) -> Any:
     """`x` in the type of `other`, if it is a Python number."""
-    return np.array(x).astype(other.dtype)[()] if isinstance(x, int | float) else x
+    if isinstance(x, int) and other.dtype.kind in "iu":
+        return np.uint64(x % 2**64).astype(other.dtype)
+    return other.dtype.type(x) if isinstance(x, int | float) else x
 
 
 def traced(x: Any) -> Any:

@@ -17,6 +17,7 @@ from jtile.lowering.evaluate import Evaluator, as_int64, escaping, tensor_result
 from jtile.lowering.gpu import arithmetic, device, lazy_ops, reductions
 from jtile.lowering.gpu import indices as ix
 from jtile.lowering.gpu.block import Block
+from jtile.lowering.gpu.division import ATOMIC_TYPES
 from jtile.lowering.gpu.indices import Index
 from jtile.lowering.gpu.matmul import Source, exact_matmul, operand_matrices, tensor_core_matmul
 from jtile.lowering.gpu.tiles import Memory
@@ -102,6 +103,8 @@ class KernelBody(Evaluator):
             return self._matmul(eqn, *operands)
         if name in reductions.RULES:
             return reductions.RULES[name](self.block, eqn, *operands, **params)
+        if eqn.invars and eqn.invars[0] in self.undefined and name == "copy":
+            return self.block.allocate(result.aval)
         tile = lazy_ops.RULES[name](self.block, eqn, *operands, **params)
         costly = tile.cost > (_REUSED_COST if result in self.reused else _MAX_COST)
         if costly or not self.mutable.isdisjoint(eqn.invars) or (name == "copy" and result in self.mutable):
@@ -136,12 +139,14 @@ class KernelBody(Evaluator):
         starts = self.block.index(self.ints(offsets))
         if target in tile.reads:
             tile = self.block.stored(tile, src.aval, box)
+        # Other blocks of the grid may add to the same place.
+        atomic = bool(eqn.params["add"] and self.grid and not target.slot and dst.aval.dtype in ATOMIC_TYPES)
 
         def visit(index: Index, inside: Any) -> None:
             place, values = tuple(map(ix.add, index, starts)), tile.at(index)
-            if eqn.params["add"]:
+            if eqn.params["add"] and not atomic:
                 values = arithmetic.add(target.at(place), values, dst.aval.dtype)
-            target.store(place, values, inside)
+            target.store(place, values, inside, atomic)
 
         self.block.sweep(tuple(map(min, src.aval.shape, dst.aval.shape)), box, visit)
         self.bind(eqn.outvars, [target])

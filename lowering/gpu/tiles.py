@@ -72,11 +72,11 @@ class Memory(Tile):
         stored = device.gather(self.ref, ix.traced(ix.add(self.base, place)))
         return device.bitcast(stored, carrier(self.type.dtype)) if self.slot else widened(stored)
 
-    def store(self, index: Index, values: Any, mask: Any) -> None:
-        """Writes where the vector `mask` is set."""
+    def store(self, index: Index, values: Any, mask: Any, add: bool = False) -> None:
+        """Writes where `mask` is set, or adds atomically. It is a vector, unless `index` has one."""
         place = ix.ravel(index, self.type.shape)
         mask = ix.both(mask, ix.within(place, self.type.size))
         if mask is False:
             return
         places, values = ix.spread(ix.choose(mask, ix.traced(ix.add(self.base, place)), -1), values)
-        device.scatter(self.ref, places, (device.bitcast if self.slot else cast)(values, self.ref.dtype))
+        device.scatter(self.ref, places, (device.bitcast if self.slot else cast)(values, self.ref.dtype), add)

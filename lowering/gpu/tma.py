@@ -92,7 +92,7 @@ def as_matrix(windows: Mapping[Var, Window], operand: Var, rows: Sequence[int]) 
     for side, own in zip(sides, (wide, tall) if transposed else (tall, wide)):
         if not _runs_on(window, own, [shape[axis] for axis in side]):
             return None
-    if steps[wide[-1]] != 1:
+    if steps[wide[-1]] != 1 or max(tall) > min(wide):
         return None
     width = steps[tall[-1]]
 

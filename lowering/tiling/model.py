@@ -35,6 +35,7 @@ class CostModel(abc.ABC):
     thread_time: float  # less work than this stays on one worker
     prefetch_bytes = 0  # the largest window that is worth fetching a trip early
     merge_cap: float = math.inf  # the most that a kernel merged from cube and vector groups may cost
+    atomic_types: frozenset[Any] = frozenset()  # the dtypes to which workers can add at once
     specialises: bool = True  # whether unrolling and paths pay for the code that they add
 
     @abc.abstractmethod

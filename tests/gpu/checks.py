@@ -47,7 +47,8 @@ def compile_for_hopper(function, *args):
         lambda x: jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x), sharding=where), args
     )
     with jax.disable_jit(False):
-        lowered = jax.jit(lambda *xs: function(*xs)).trace(*types).lower(lowering_platforms=("cuda",))
+        staged = jax.jit(lambda *xs: function(*xs), out_shardings=where)
+        lowered = staged.trace(*types).lower(lowering_platforms=("cuda",))
     text = lowered.as_text()
     if offline:
         with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder):
@@ -92,3 +93,8 @@ def three_checks(chosen="gpu"):
 
     with jax.disable_jit(), mock.patch.object(kernel_p, "impl", run):
         yield
+
+
+def xla_work(stablehlo):
+    """The loops and products that are left outside the kernels."""
+    return re.findall(r"stablehlo\.(?:while|dot_general|convolution)", stablehlo)

@@ -24,7 +24,6 @@ ALL_THREADS = -2
 # The MLIR functions that `lax` knows by another name.
 LIBRARY = {
     "powf": lax.pow,
-    "remf": lax.rem,
     "log2": jnp.log2,
     "roundeven": jnp.rint,
     "round": functools.partial(lax.round, rounding_method=lax.RoundingMethod.AWAY_FROM_ZERO),
@@ -76,6 +75,12 @@ class Watched:
         self.content[places] = values[wanted]
         self.block[places], self.write_time[places], self.writer[places] = block, time, threads
 
+    def add(self, places, values, block, time):
+        """Atomic additions race with nothing but plain writes."""
+        wanted = places >= 0
+        assert not self.unsettled(places[wanted], block, time, threads_of(places)[wanted]).any(), "a race"
+        np.add.at(self.content, places[wanted], values[wanted])
+
 
 class Device:
     """The inline code, as callbacks. Blocks run one after another, so one clock serves them all."""
@@ -98,6 +103,10 @@ class Device:
         self.watched(key, int(block)).write(np.asarray(places), np.asarray(values), self.block, self.time)
         return (token,)
 
+    def accumulate(self, token, block, key, places, values):
+        self.watched(key, int(block)).add(np.asarray(places), np.asarray(values), self.block, self.time)
+        return (token,)
+
     def barrier(self, token, _):
         self.time += 1
         return (token,)
@@ -109,14 +118,16 @@ DEVICE = Device()
 def inline_code(interpreter, eqn, token, get_operands):
     code, operands = eqn.params["mgpu_fn"], get_operands()
     results = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in eqn.outvars]
+    options = inspect.getclosurevars(code).nonlocals
     if code.__name__ == "bitcast":
         return token, [lax.bitcast_convert_type(*operands, results[0].dtype)]
     if code.__name__ == "library":
-        name = inspect.getclosurevars(code).nonlocals["name"]
+        name = options["name"]
         return token, [(LIBRARY.get(name) or getattr(lax, name))(*operands)]
     [block] = interpreter.mesh_location.cluster_coords
     types = (gpu_callbacks.TOKEN_SHAPE_DTYPE, *results)
-    token, *values = io_callback(getattr(DEVICE, code.__name__), types, token, block, *operands)
+    model = DEVICE.accumulate if options.get("add") else getattr(DEVICE, code.__name__)
+    token, *values = io_callback(model, types, token, block, *operands)
     return token, values
 
 
