@@ -199,3 +199,39 @@ def test_large_ops_inside_a_loop_keep_no_large_intermediate(kernel, backend):
             jax.jit(attend).lower(long, long, lengths).compile().memory_analysis().temp_size_in_bytes
             < 1 << 24
         )
+
+
+@pytest.mark.parametrize(
+    ("hints", "grid", "tiles"),
+    [
+        ({"cube": (16, 32, 64)}, (7, 4), (16, 64)),
+        ({"cube": ((16, 48), 32, (64, 128))}, (3, 2), (16, 64)),
+        ({"cube": (16, 32, 64), "reuse": 4}, (2, 4), (16, 64)),
+    ],
+)
+def test_cube_hints_shape_tasks_and_tiles(kernel, backend, hints, grid, tiles):
+    @kernel
+    def product(a, b, rows):
+        with jt.tiles(**hints):
+            return jt.fill(a[:rows] @ b)
+
+    a, b = uniform((100, 40)), uniform((40, 200))
+    for rows in (100, 37):
+        assert_close(product(a, b, rows), (f64(a) @ b) * (np.arange(100) < rows)[:, None])
+    if backend != "xla":
+        [report] = product.explain(a, b, 0).kernels
+        assert (report.grid, report.tiles) == (grid, tiles)
+        assert "k is not used" in report.notes[0]
+
+
+def test_stage_bytes_limits_what_a_tile_loads():
+    def product(a, b):
+        with jt.tiles(stage_bytes=100_000):
+            return a @ b
+
+    [report] = plan(product, (1024, 128), (128, 1024)).kernels
+    assert (
+        sum(report.tiles) * 128 * 4
+        <= 100_000
+        < sum(plan(jt.matmul, (1024, 128), (128, 1024)).kernels[0].tiles) * 512
+    )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from jtile.lowering.cpu.cube.units import choose_unit
 from jtile.lowering.cpu.target import get_target
@@ -20,6 +20,7 @@ _TASK = 60.0  # to claim a tile and set up its loops
 _DRAM_BYTE, _CACHE_BYTE = 0.06, 0.02
 _COLD_BYTE = 0.1
 _FOLD_CYCLES = 12  # to reduce one vector to a scalar
+_FORBIDDEN = 1e6
 _LAST_CACHE = 16 << 20
 _BLOCK_ROWS, _BLOCK_ELEMENTS = 16, 1 << 14
 _STREAMING_ROWS = 6  # a product with no more rows waits for memory alone
@@ -125,6 +126,16 @@ class CpuModel(CostModel):
             for eqn in large
         ]
 
+        limit = min((eqn.hints.stage_bytes for eqn in problem.eqns if eqn.hints.stage_bytes), default=None)
+
+        def excess(tiles: Sequence[int]) -> int:
+            """By how many bytes a task's loads pass the user's limit."""
+            staged = (
+                math.prod(cut(x.aval.shape, cuts, tiles)) * x.aval.dtype.itemsize
+                for x, cuts in problem.inputs
+            )
+            return max(sum(staged) - limit, 0) if limit else 0
+
         def task_time(tiles: Sequence[int]) -> float:
             compute = 0.0
             for eqn, operands, count in steps:
@@ -142,10 +153,16 @@ class CpuModel(CostModel):
             written = sum(
                 math.prod(cut(shape, cuts, tiles)) * type_.dtype.itemsize for shape, cuts, type_ in cold
             )
-            stalls = self._spill_time(footprint) + written * _COLD_BYTE
+            stalls = self._spill_time(footprint) + written * _COLD_BYTE + excess(tiles) * _FORBIDDEN
             return _TASK + max(compute, traffic) + 0.3 * min(compute, traffic) + stalls
 
         return task_time
+
+    def adjusted_hints(self, eqn: Eqn) -> Iterator[str]:
+        if eqn.hints.cube and eqn.primitive.unit == "cube":
+            yield "the cube tile's k is not used: K is blocked to suit the caches"
+        if eqn.hints.buffers:
+            yield "`buffers` is not used: loads are prefetched, not buffered"
 
     def _spill_time(self, footprint: int) -> float:
         """What it costs that a tile's intermediate values outgrow each cache."""

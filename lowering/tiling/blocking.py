@@ -64,7 +64,7 @@ class _Blocker(Rewriter):
             tiled = partition.tiling(group) if self._keeps_a_large_value(group.ops, partition) else None
             if tiled:
                 with at_line(group.ops[0].line):
-                    loops = TileLoops(tiled[0], tiled[1].tiles, self)
+                    loops = TileLoops(*tiled, self)
                     self.vars.update(zip(tiled[0].outputs, loops.emit(loops.buffers())))
             else:
                 self.emit_all(group.ops)

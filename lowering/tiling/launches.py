@@ -106,6 +106,7 @@ class _Former(Rewriter):
             plan.update(
                 tiles=(), notes=("tile sizes do not apply: these ops already run as one tile",) * ignored
             )
+        plan["notes"] += tuple(dict.fromkeys(note for eqn in eqns for note in self.model.adjusted_hints(eqn)))
         plan["left_to_xla"] = self.model.leaves_to_xla([eqn for group in groups for eqn in group.ops])
         self.launch = self.launches = self.launches + 1
         results = build_launch(
@@ -115,7 +116,7 @@ class _Former(Rewriter):
         return results
 
     def _tiled(self, group: Group, problem: Any, tiling: Any) -> None:
-        loops = TileLoops(problem, tiling.tiles, self)
+        loops = TileLoops(problem, tiling, self)
         used = tuple(tile for tile, size in zip(tiling.tiles, problem.sizes) if tile < size)
         threaded = tiling.time > self.model.thread_time
         plan = {"tiles": used, "threaded": threaded, "notes": tiling.notes}

@@ -25,6 +25,7 @@ _KNOWN_TRIPS = 1 << 20
 class Tiling(NamedTuple):
     tiles: tuple[int, ...]  # for each grid axis of the problem
     time: float
+    runs: tuple[int, ...] = ()  # how many tiles in a row one task takes, on each axis; by default 1
     notes: tuple[str, ...] = ()  # hints that were adjusted
 
 
@@ -62,6 +63,10 @@ class CostModel(abc.ABC):
         """Why XLA should run `eqns`, as they stand, in place of a kernel; `None` if it should not."""
         return None
 
+    def adjusted_hints(self, eqn: Eqn) -> Iterator[str]:
+        """A note for each hint on `eqn` that this target does not follow."""
+        return iter(())
+
     def finish_time(self, durations: Mapping[Any, float], producers: Callable[[Any], Any]) -> float:
         """When the last of a program's kernels ends. Here they run one after another."""
         return sum(durations.values()) + self.launch_time * len(durations)
@@ -72,7 +77,7 @@ class CostModel(abc.ABC):
         Before the `final` call the question is only what should fuse. Tile hints have no say in that,
         and for vector ops a few plain tilings answer it.
         """
-        fixed, notes = _hinted_tiles(problem, final)
+        fixed, runs, notes = _hinted_tiles(problem, final)
         timer = self.task_timer(problem)
 
         @functools.cache
@@ -89,7 +94,7 @@ class CostModel(abc.ABC):
         for a, b in [(axis, min(axis + 1, axes[-1])) for axis in (*axes[:-1], *axes)]:
             pairs = [{a: x, b: y} for x in choices[a] for y in (choices[b] if a != b else [x])]
             best = min((tuple(pair.get(axis, best[axis]) for axis in axes) for pair in pairs), key=total)
-        return Tiling(best, total(best), notes)
+        return Tiling(best, total(best), tuple(runs.get(axis, 1) for axis in axes), notes)
 
     def grid_time(self, tasks: int, each: float) -> float:
         if tasks == 1 or tasks * each < self.thread_time:
@@ -136,18 +141,33 @@ def likely_trips(loop: Eqn) -> int:
     return most if isinstance(trips, int) or most <= _KNOWN_TRIPS else _GUESSED_TRIPS
 
 
-def _hinted_tiles(problem: TileProblem, hinted: bool) -> tuple[dict[int, int], tuple[str, ...]]:
-    """The tile sizes that splits and hints dictate, and a note for each hint that had to be adjusted."""
+def _wanted_tiles(eqn: Eqn) -> list[tuple[int | None, int]]:
+    """For the trailing axes of `eqn`, the tile size that its hints ask for and the tiles in a task."""
+    hints = eqn.hints
+    if tile_op(eqn)[0] is not matmul_p:
+        return [(tile, 1) for tile in hints.vec or ()]
+    if hints.cube is None:
+        return [(None, hints.reuse or 1), (None, 1)]
+    (m, outer_m), _, (n, outer_n) = hints.cube
+    return [(m, outer_m // m * (hints.reuse or 1)), (n, outer_n // n)]
+
+
+def _hinted_tiles(
+    problem: TileProblem, hinted: bool
+) -> tuple[dict[Any, int], dict[int, int], tuple[str, ...]]:
+    """The tile sizes and runs that splits and hints dictate, and a note for each hint that was adjusted."""
     fixed = {problem.cuts[eqn][0]: eqn.params["chunk"] for eqn in problem.eqns if eqn.primitive is partial_p}
+    runs: dict[int, int] = {}
     notes: dict[str, None] = {}
     for eqn in sorted(problem.eqns if hinted else (), key=lambda eqn: tile_op(eqn)[0].unit != "cube"):
-        cube, is_matmul = eqn.hints.cube, tile_op(eqn)[0] is matmul_p
-        wanted = ((cube[0][1], cube[2][1]) if cube else ()) if is_matmul else eqn.hints.vec or ()
-        for tile, axis, size in zip(wanted[::-1], problem.cuts[eqn][::-1], eqn.outvars[0].aval.shape[::-1]):
+        trailing = zip(_wanted_tiles(eqn)[::-1], problem.cuts[eqn][::-1], eqn.outvars[0].aval.shape[::-1])
+        for (tile, run), axis, size in trailing:
+            if axis is not None:
+                runs.setdefault(axis, run)
+            if tile is None:
+                continue
             used = size if axis is None else fixed.setdefault(axis, min(tile, problem.sizes[axis]))
             if used != min(tile, size):
-                why = (
-                    "an op needs that axis whole" if axis is None else "the ops of a kernel share their tiles"
-                )
+                why = "an op needs that axis whole" if axis is None else "a kernel's ops share their tiles"
                 notes[f"the tile size {tile} became {used}: {why}"] = None
-    return fixed, tuple(notes)  # type: ignore[return-value]
+    return fixed, runs, tuple(notes)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from jtile.lowering.tiling.model import Tiling
 from jtile.lowering.tiling.problem import Cuts, TileProblem, cut, writes_to
 from jtile.lowering.tiling.split import partial_p, tile_op
 from jtile.primitives.control.loop import build_loop
@@ -23,8 +24,9 @@ from jtile.primitives.types import Box
 class TileLoops:
     """`rewriter` supplies what stands for the variables and symbols outside the group."""
 
-    def __init__(self, problem: TileProblem, tiles: Sequence[int], rewriter: Rewriter) -> None:
-        self.problem, self.tiles, self.rewriter = problem, tiles, rewriter
+    def __init__(self, problem: TileProblem, tiling: Tiling, rewriter: Rewriter) -> None:
+        self.problem, self.tiles, self.rewriter = problem, tiling.tiles, rewriter
+        self.runs = tiling.runs or (1,) * len(self.tiles)
         self.outputs = [(writes_to(var, problem.producers), var) for var in problem.outputs]
 
     def buffers(self) -> list[Var]:
@@ -36,21 +38,39 @@ class TileLoops:
             for writes, var in self.outputs
         ]
 
-    def emit(self, buffers: Sequence[Var], counters: tuple[Int, ...] = ()) -> Sequence[Var]:
-        if (axis := len(counters)) == len(self.tiles):
-            return self._tile(buffers, counters)
-        if self.tiles[axis] >= self.problem.sizes[axis]:
-            return self.emit(buffers, (*counters, 0))
-        extent = al.maximum(
-            *(self._box(eqn)[self.problem.cuts[eqn].index(axis)] for eqn in self.problem.roots)
-        )
+    def emit(self, buffers: Sequence[Var], tasks: tuple[Int, ...] = ()) -> Sequence[Var]:
+        """The parallel loops over tasks, of which `tasks` are the counters of those around."""
+        if (axis := len(tasks)) == len(self.tiles):
+            return self._run(buffers, tasks, ())
+        if self.tiles[axis] * self.runs[axis] >= self.problem.sizes[axis]:
+            return self.emit(buffers, (*tasks, 0))
         return build_loop(
-            al.cdiv(extent, self.tiles[axis]),
+            al.cdiv(self._count(axis), self.runs[axis]),
             buffers,
-            lambda counter, *carries: self.emit(carries, (*counters, counter)),
+            lambda task, *carries: self.emit(carries, (*tasks, task)),
             parallel=True,
             reason="tiles",
         )
+
+    def _run(self, buffers: Sequence[Var], tasks: Sequence[Int], counters: tuple[Int, ...]) -> Sequence[Var]:
+        """The loops over the tiles of one task."""
+        if (axis := len(counters)) == len(self.tiles):
+            return self._tile(buffers, counters)
+        first = al.mul(tasks[axis], self.runs[axis])
+        if self.runs[axis] == 1 or self.tiles[axis] >= self.problem.sizes[axis]:
+            return self._run(buffers, tasks, (*counters, first))
+        return build_loop(
+            al.minimum(self.runs[axis], al.sub(self._count(axis), first)),
+            buffers,
+            lambda step, *carries: self._run(carries, tasks, (*counters, al.add(first, step))),
+            parallel=False,
+            reason="tiles",
+        )
+
+    def _count(self, axis: int) -> Int:
+        """How many tiles along a grid axis hold something."""
+        extents = (self._box(eqn)[self.problem.cuts[eqn].index(axis)] for eqn in self.problem.roots)
+        return al.cdiv(al.maximum(*extents), self.tiles[axis])
 
     def _box(self, eqn: Eqn) -> Box:
         """The part of the work shape of `eqn` that reaches its result."""
