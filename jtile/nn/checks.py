@@ -43,7 +43,7 @@ def per_sequence(name: str, counts: Any, batch: int) -> jt.Tensor:
     if isinstance(counts, jt.Scalar | int):
         return jt.full((batch,), counts, np.int32)
     require_ints(name, counts, batch)
-    return counts
+    return counts if counts.dtype == np.int64 else counts.astype(np.int32)
 
 
 def accumulator(*tensors: Any) -> np.dtype:

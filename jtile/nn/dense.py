@@ -12,19 +12,19 @@ from jtile.nn.queries import Queries
 
 
 def _problem(
-    q: Any, k: Any, v: Any, causal: bool, lengths: Any, window: int | None, scale: float | None
+    q: Any, k: Any, v: Any, causal: bool, lengths: Any, key_lengths: Any, window: int | None, scale: float | None
 ) -> tuple[Queries, core.Branch]:
     source = Contiguous(k, v)
-    q_lengths, k_lengths = lengths if isinstance(lengths, tuple) and len(lengths) == 2 else (lengths, lengths)
-    queries = Queries.of(q, {"the": source}, q_lengths, scale)
+    queries = Queries.of(q, {"the": source}, lengths, scale)
     if window is not None:
         require_count("window", window)
     elif not causal:
-        ends = per_sequence("lengths", source.capacity if k_lengths is None else k_lengths, q.shape[0])
+        given = next(x for x in (key_lengths, lengths, source.capacity) if x is not None)
+        ends = per_sequence("key_lengths", given, q.shape[0])
         return queries, core.Branch(source, lambda sequence, _: (0, jt.read(ends, sequence)))
-    if q.shape[1] != source.capacity or isinstance(lengths, tuple):
+    if q.shape[1] != source.capacity or key_lengths is not None:
         raise jt.ShapeError(
-            f"causal attention takes one set of lengths and as many keys as queries, but q is {q.shape} and "
+            f"causal attention takes as many keys as queries and no key_lengths, but q is {q.shape} and "
             f"k is {k.shape}; for the last tokens of a sequence use `paged_attention`"
         )
     return queries, core.causal(source, window)
@@ -44,15 +44,16 @@ def attention(
     *,
     causal: bool = False,
     lengths: Any = None,
+    key_lengths: Any = None,
     window: int | None = None,
     scale: float | None = None,
 ) -> Any:
     """Softmax attention of `q [B, T, H, D]` over `k [B, S, G, D]` and `v [B, S, G, Dv]`, as `[B, T, H, Dv]`.
 
-    `lengths [B]` cuts both queries and keys, and a pair of them cuts each; the result is 0 past it.
+    `lengths [B]` cuts the queries, and the keys unless there are `key_lengths`; the result is 0 past it.
     With a `window`, a query sees the last so many tokens, its own included. `scale` defaults to `D ** -0.5`.
     """
-    forward = core.attend(*_problem(q, k, v, causal, lengths, window, scale))
+    forward = core.attend(*_problem(q, k, v, causal, lengths, key_lengths, window, scale))
     return forward.out, forward
 
 

@@ -38,7 +38,8 @@ def grouped_matmul(x: Any, w: Any, sizes: Any, *, out_dtype: Any = None) -> Any:
                 return jt.cond(count > 0, multiply, lambda: block), stop
 
             block, _ = jt.loop(0, groups, group, (jt.zeros((rows, columns), dtype), 0))
-            return jt.assemble(out, block, (top, left))
+            inside = jt.view(block, block.shape, (0, 0), valid=(height - top, width - left))
+            return jt.assemble(out, inside, (top, left))
 
         return jt.loop(0, height, tile, out, step=rows)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import numbers
 from typing import Any, NamedTuple
 
 import jax
@@ -59,7 +60,7 @@ class Paged:
 
     @property
     def is_latent(self) -> bool:
-        return isinstance(self.v, int)
+        return isinstance(self.v, numbers.Integral)
 
     @property
     def page(self) -> int:
@@ -81,7 +82,7 @@ class Paged:
     def tree_flatten_with_keys(self) -> tuple[list[Any], int | None]:
         names = ("k", "table") if self.is_latent else ("k", "v", "table")
         children = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names]
-        return children, self.v if self.is_latent else None
+        return children, int(self.v) if self.is_latent else None
 
     @classmethod
     def tree_unflatten(cls, lanes: int | None, children: Any) -> Paged:

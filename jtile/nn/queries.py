@@ -70,7 +70,7 @@ class Queries:
 
             def group(g: jt.Scalar, carry: Any) -> Any:
                 def tile(t: jt.Scalar, carry: Any) -> Any:
-                    count = jt.clip(jt.minimum(present, capacity) - t, 0, tokens)
+                    count = jt.clip(jt.minimum(present, self.q.valid_shape[1]) - t, 0, tokens)
                     return body(Tile(self, b, g, t, tokens, count, origin + t), carry)
 
                 return jt.loop(0, capacity, tile, carry, step=tokens, name="tokens")
