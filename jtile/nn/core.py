@@ -65,10 +65,8 @@ class Chunk(NamedTuple):
         return scores if self.visible is None else jt.where(self.visible, scores, -np.inf)
 
 
-def fold(
-    tile: Tile, branch: Branch, step: Callable[[Chunk, Any], Any], init: Any, part: Any = 0, parts: int = 1
-) -> Any:
-    """Loops `step(chunk, carry)` over the keys that `tile` sees, or over one of so many `parts` of them."""
+def fold(tile: Tile, branch: Branch, step: Callable[[Chunk, Any], Any], init: Any) -> Any:
+    """Loops `step(chunk, carry)` over the tile's part of the keys that it sees."""
     size, source = branch.chunk_size, branch.source
     first, shared_end = branch.span(tile.sequence, tile.position)
     shared_first, end = branch.span(tile.sequence, tile.position + jt.maximum(tile.count - 1, 0))
@@ -91,8 +89,8 @@ def fold(
         return step(Chunk(start, k, v, is_plain, (keys >= lower) & (keys < upper)), carry)
 
     count = jt.where(tile.count > 0, count, 0)
-    share = jt.cdiv(count, parts)
-    return jt.loop(part * share, jt.minimum((part + 1) * share, count), trip, init, name="keys")
+    share = jt.cdiv(count, tile.parts)
+    return jt.loop(tile.part * share, jt.minimum((tile.part + 1) * share, count), trip, init, name="keys")
 
 
 def score(queries: Queries, q: jt.Tensor, k: jt.Tensor) -> jt.Tensor:
@@ -116,39 +114,33 @@ def attend(queries: Queries, branch: Branch, *, keep_scores: bool = False) -> At
     parts, wide = _parts(queries, branch), accumulator(q, source.k)
 
     def one_tile(tile: Tile, results: Attended) -> Attended:
-        def one_part(part: jt.Scalar, results: Attended) -> Attended:
-            rows = tile.load(q)
-            init = jt.softmax_init((rows.shape[0], source.v_width), wide)
+        rows = tile.load(q)
 
-            def step(chunk: Chunk, carry: Any) -> Any:
-                def update(scores: jt.Tensor, v: jt.Tensor) -> Any:
-                    state, kept = carry
-                    if keep_scores:
-                        kept = tile.store(kept, scores, column=chunk.start)
-                    return jt.softmax_update(state, scores, v), kept
+        def step(chunk: Chunk, carry: Any) -> Any:
+            def update(scores: jt.Tensor, v: jt.Tensor) -> Any:
+                state, kept = carry
+                kept = tile.store(kept, scores, column=chunk.start) if keep_scores else None
+                return jt.softmax_update(state, scores, v), kept
 
-                def on_edge() -> Any:
-                    # A weight of 0 would let a hidden NaN or inf through, so its key carries it instead.
-                    k = jt.where(jt.all(jt.isfinite(chunk.v), -1, keepdims=True), chunk.k, np.nan)
-                    v = jt.where(jt.isfinite(chunk.v), chunk.v, 0)
-                    return update(chunk.masked(score(queries, rows, k)), v)
+            def on_edge() -> Any:
+                # A weight of 0 would let a hidden NaN or inf through, so its key carries it instead.
+                k = jt.where(jt.all(jt.isfinite(chunk.v), -1, keepdims=True), chunk.k, np.nan)
+                v = jt.where(jt.isfinite(chunk.v), chunk.v, 0)
+                return update(chunk.masked(score(queries, rows, k)), v)
 
-                return jt.cond(
-                    chunk.is_plain, lambda: update(score(queries, rows, chunk.k), chunk.v), on_edge
-                )
+            return jt.cond(chunk.is_plain, lambda: update(score(queries, rows, chunk.k), chunk.v), on_edge)
 
-            state, kept = fold(tile, branch, step, (init, results.scores), part, parts)
-            out = tile.store(results.out, state.result(), part)
-            return Attended(out, tile.store(results.logsumexp, state.logsumexp(), part), kept)
-
-        return jt.loop(0, parts, one_part, results, parallel=True, name="parts")
+        init = jt.softmax_init((rows.shape[0], source.v_width), wide)
+        state, kept = fold(tile, branch, step, (init, results.scores))
+        out = tile.store(results.out, state.result(), tile.part)
+        return Attended(out, tile.store(results.logsumexp, state.logsumexp(), tile.part), kept)
 
     blank = Attended(
         jt.zeros((parts, *q.shape[:3], source.v_width), q.dtype if parts == 1 else wide),
         jt.zeros((parts, *q.shape[:3], 1), wide),
         jt.zeros((*q.shape[:3], source.capacity), wide) if keep_scores else None,
     )
-    out, logsumexp, scores = queries.sweep(tokens, one_tile, blank)
+    out, logsumexp, scores = queries.sweep(tokens, one_tile, blank, parts)
     if parts == 1:
         return Attended(out[0], logsumexp[0], scores)
     return Attended(jt.sum(jt.softmax(logsumexp, 0) * out, 0), jt.logsumexp(logsumexp, 0), scores)

@@ -60,22 +60,26 @@ class Queries:
         lengths = self.lengths[:, None, None, None]
         return jt.where(tokens - token <= lengths if self.decoding else token < lengths, x, 0)
 
-    def sweep(self, tokens: int, body: Callable[[Tile, Any], Any], init: Any) -> Any:
-        """Loops `body(tile, carry)` over tiles of so many `tokens`."""
+    def sweep(self, tokens: int, body: Callable[[Tile, Any], Any], init: Any, parts: int = 1) -> Any:
+        """Loops `body(tile, carry)` over tiles of so many `tokens`, once for each of the keys' `parts`."""
         batch, capacity = self.q.shape[:2]
 
         def sequence(b: jt.Scalar, carry: Any) -> Any:
             length = jt.read(self.lengths, b)
             origin, present = (length - capacity, capacity) if self.decoding else (0, length)
 
-            def group(g: jt.Scalar, carry: Any) -> Any:
-                def tile(t: jt.Scalar, carry: Any) -> Any:
-                    count = jt.clip(jt.minimum(present, self.q.valid_shape[1]) - t, 0, tokens)
-                    return body(Tile(self, b, g, t, tokens, count, origin + t), carry)
+            # The groups' keys lie side by side in memory, so they take each part one after the other.
+            def part(n: Any, carry: Any) -> Any:
+                def group(g: jt.Scalar, carry: Any) -> Any:
+                    def tile(t: jt.Scalar, carry: Any) -> Any:
+                        count = jt.clip(jt.minimum(present, self.q.valid_shape[1]) - t, 0, tokens)
+                        return body(Tile(self, b, g, t, tokens, count, origin + t, n, parts), carry)
 
-                return jt.loop(0, capacity, tile, carry, step=tokens, name="tokens")
+                    return jt.loop(0, capacity, tile, carry, step=tokens, name="tokens")
 
-            return jt.loop(0, self.groups, group, carry, name="groups")
+                return jt.loop(0, self.groups, group, carry, name="groups")
+
+            return jt.loop(0, parts, part, carry, parallel=True, name="parts") if parts > 1 else part(0, carry)
 
         return jt.loop(0, batch, sequence, init, name="sequences")
 
@@ -91,6 +95,8 @@ class Tile:
     tokens: int
     count: jt.Scalar  # how many of its tokens exist
     position: jt.Scalar  # where it starts in the sequence
+    part: jt.Scalar  # which share of the keys it takes,
+    parts: int  # of how many
 
     def positions(self, repeats: int = 1) -> jt.Tensor:
         """A column with each token's position, `repeats` times."""
