@@ -36,6 +36,14 @@ def test_only_products_need_help_with_a_steady_stream():
     assert steps(looped(lambda x, total: total / 2 + x[:, :8]), PAGES) == []
 
 
+def test_a_stream_that_leaps_over_pages_needs_help():
+    @jt.kernel
+    def total(x):
+        return jt.loop(0, 5, lambda i, total: total / 2 + x[i, :8], jt.zeros(8))
+
+    assert steps(total, uniform((5, 2048))) == [(1, 0)]
+
+
 def test_a_window_that_a_carry_places_is_left_alone():
     @jt.kernel
     def chase(pages, table):

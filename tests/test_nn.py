@@ -54,7 +54,9 @@ def test_window(window, heads, groups, dtype):
 def test_cross_attention_with_lengths_for_each_side():
     q, k, v = arrays(5, 7, keys=150)
     queries = np.array([7, 3, 0, 9, 1], np.int32)
-    out = nn.attention(cut(q, queries), cut(k, LENGTHS), cut(v, LENGTHS), lengths=queries, key_lengths=LENGTHS)
+    out = nn.attention(
+        cut(q, queries), cut(k, LENGTHS), cut(v, LENGTHS), lengths=queries, key_lengths=LENGTHS
+    )
     assert_close(out, expected(q, k, v, lambda b, t: range(LENGTHS[b] * (t < queries[b]))))
 
 

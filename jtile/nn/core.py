@@ -55,6 +55,7 @@ def causal(source: Contiguous | Paged, window: int | None = None) -> Branch:
 
 
 class Chunk(NamedTuple):
+    index: jt.Scalar
     start: jt.Scalar
     k: jt.Tensor
     v: jt.Tensor
@@ -82,11 +83,11 @@ def fold(tile: Tile, branch: Branch, step: Callable[[Chunk, Any], Any], init: An
         start, stop = jt.maximum(index * size, first), jt.minimum((index + 1) * size, end)
         k, v = source.rows(tile.sequence, tile.group, start, size, stop - start)
         if tile.tokens == 1:
-            return step(Chunk(start, k, v, True, None), carry)
+            return step(Chunk(index, start, k, v, True, None), carry)
         lower, upper = branch.span(tile.sequence, tile.positions(tile.queries.heads))
         keys = jt.arange(size)[None] + start
         is_plain = (start >= shared_first) & (stop <= shared_end)
-        return step(Chunk(start, k, v, is_plain, (keys >= lower) & (keys < upper)), carry)
+        return step(Chunk(index, start, k, v, is_plain, (keys >= lower) & (keys < upper)), carry)
 
     count = jt.where(tile.count > 0, count, 0)
     share = jt.cdiv(count, tile.parts)
@@ -105,13 +106,13 @@ def probabilities(scores: jt.Tensor, logsumexp: jt.Tensor) -> jt.Tensor:
 class Attended(NamedTuple):
     out: jt.Tensor  # [B, T, H, Dv]
     logsumexp: jt.Tensor  # [B, T, H, 1]
-    scores: jt.Tensor | None = None  # [B, T, H, keys]; meaningful only where the tile sees the keys
+    scores: jt.Tensor | None = None  # [chunks, B, T, H, keys]: those that `fold` met
 
 
 def attend(queries: Queries, branch: Branch, *, keep_scores: bool = False) -> Attended:
     """Softmax attention. Over no keys it is 0."""
     q, source, tokens = queries.q, branch.source, branch.tile_tokens(queries)
-    parts, wide = _parts(queries, branch), accumulator(q, source.k)
+    size, parts, wide = branch.chunk_size, _parts(queries, branch), accumulator(q, source.k)
 
     def one_tile(tile: Tile, results: Attended) -> Attended:
         rows = tile.load(q)
@@ -119,7 +120,7 @@ def attend(queries: Queries, branch: Branch, *, keep_scores: bool = False) -> At
         def step(chunk: Chunk, carry: Any) -> Any:
             def update(scores: jt.Tensor, v: jt.Tensor) -> Any:
                 state, kept = carry
-                kept = tile.store(kept, scores, column=chunk.start) if keep_scores else None
+                kept = tile.store(kept, scores, chunk.index) if keep_scores else None
                 return jt.softmax_update(state, scores, v), kept
 
             def on_edge() -> Any:
@@ -138,7 +139,7 @@ def attend(queries: Queries, branch: Branch, *, keep_scores: bool = False) -> At
     blank = Attended(
         jt.zeros((parts, *q.shape[:3], source.v_width), q.dtype if parts == 1 else wide),
         jt.zeros((parts, *q.shape[:3], 1), wide),
-        jt.zeros((*q.shape[:3], source.capacity), wide) if keep_scores else None,
+        jt.zeros((-(-source.capacity // size), *q.shape[:3], size), wide) if keep_scores else None,
     )
     out, logsumexp, scores = queries.sweep(tokens, one_tile, blank, parts)
     if parts == 1:

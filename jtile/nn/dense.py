@@ -12,7 +12,14 @@ from jtile.nn.queries import Queries
 
 
 def _problem(
-    q: Any, k: Any, v: Any, causal: bool, lengths: Any, key_lengths: Any, window: int | None, scale: float | None
+    q: Any,
+    k: Any,
+    v: Any,
+    causal: bool,
+    lengths: Any,
+    key_lengths: Any,
+    window: int | None,
+    scale: float | None,
 ) -> tuple[Queries, core.Branch]:
     source = Contiguous(k, v)
     queries = Queries.of(q, {"the": source}, lengths, scale)

@@ -79,7 +79,9 @@ class Queries:
 
                 return jt.loop(0, self.groups, group, carry, name="groups")
 
-            return jt.loop(0, parts, part, carry, parallel=True, name="parts") if parts > 1 else part(0, carry)
+            return (
+                jt.loop(0, parts, part, carry, parallel=True, name="parts") if parts > 1 else part(0, carry)
+            )
 
         return jt.loop(0, batch, sequence, init, name="sequences")
 
@@ -109,9 +111,9 @@ class Tile:
         window = jt.view(x, (1, self.tokens, heads, width), offsets, valid=(None, self.count, None, None))
         return window.fill(0).reshape(self.tokens * heads, width)
 
-    def store(self, x: jt.Tensor, rows: jt.Tensor, *outer: Any, column: Any = 0) -> jt.Tensor:
-        """`x [*outer, B, T, H, width]` with the rows of the tokens that exist written from `column` on."""
+    def store(self, x: jt.Tensor, rows: jt.Tensor, *outer: Any) -> jt.Tensor:
+        """`x [*outer, B, T, H, width]` with the rows of the tokens that exist written."""
         heads, units = rows.shape[0] // self.tokens, (1,) * (len(outer) + 1)
         block = rows.reshape(*units, self.tokens, heads, rows.shape[1])
         block = jt.view(block, block.shape, (0,) * block.ndim, valid=(*units, self.count, None, None))
-        return jt.assemble(x, block, (*outer, self.sequence, self.token, self.group * heads, column))
+        return jt.assemble(x, block, (*outer, self.sequence, self.token, self.group * heads, 0))

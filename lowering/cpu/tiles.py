@@ -242,10 +242,16 @@ class Memory(Affine):
     def address(self, builder: Builder, index: Sequence[Int] = ()) -> Value:
         return builder.offset(self.base, self.element, self.position(index))
 
+    def next_address(self, builder: Builder, index: Sequence[Int] = ()) -> Value:
+        """Only for prefetching: it may point anywhere."""
+        return builder.offset(
+            self.address(builder, index), self.element, 0 if self.ahead is None else self.ahead
+        )
+
     def evaluate(self, builder: Builder, point: Point, get: Callable[[Tile], Value]) -> Value:
         pointer, offsets = self.address(builder, point.index), point.offsets(self.strides)
         if self.ahead is not None and offsets[1:2] == [1]:
-            builder.prefetch(builder.offset(pointer, self.element, self.ahead), locality=2)
+            builder.prefetch(self.next_address(builder, point.index), locality=2)
         stored = access.load(builder, self.element, pointer, offsets, point.count)
         return conversions.from_memory(stored, self.dtype)
 

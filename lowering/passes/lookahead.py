@@ -1,6 +1,7 @@
 """Tells each window that moves with a loop where the next trip's lies, so that it can be prefetched.
 
-No hardware can guess a window that a table points to, and a product reads its windows in bursts.
+No hardware can guess a window that a table points to or that leaps over pages, and a product
+reads its windows in bursts.
 """
 
 from __future__ import annotations
@@ -15,6 +16,8 @@ from jtile.primitives.ops.windows import read_p, view_p
 from jtile.primitives.rewriter import Rewriter
 from jtile.primitives.scalars import algebra as al
 from jtile.primitives.scalars.expr import Int, Symbol, symbols_of
+
+_PAGE = 4096  # bytes; a stream that skips as many has to start anew
 
 # Its operand, a window. On the next trip that will have moved by `step` along each axis.
 lookahead_p = Op("lookahead", lambda x, *, step: x, lambda x, *, step: x.data)
@@ -53,7 +56,13 @@ class _Loop:
 
     def gains(self, view: Eqn) -> bool:
         offsets = view.params["offsets"]
-        return self._moves(offsets) and (self.multiplies or not symbols_of(offsets).isdisjoint(self.reads))
+        if not self._moves(offsets):
+            return False
+        source, leap = view.invars[0].aval, 0
+        for offset, size in zip(offsets, source.shape):
+            leap = leap * size + al.linear(offset)[0].get(self.counter, 0)
+        skipped = abs(leap) * source.dtype.itemsize - view.outvars[0].aval.nbytes
+        return self.multiplies or skipped >= _PAGE or not symbols_of(offsets).isdisjoint(self.reads)
 
 
 class _Marker(Rewriter):

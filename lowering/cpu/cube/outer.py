@@ -7,13 +7,15 @@ from collections.abc import Callable
 
 from jtile.lowering.cpu.context import Context
 from jtile.lowering.cpu.cube import staging
-from jtile.lowering.cpu.cube.blocking import Blocking
+from jtile.lowering.cpu.cube.blocking import PAGE, Blocking
 from jtile.lowering.cpu.cube.microkernel import LINE, MicroKernel, Panel, row_blocks
 from jtile.lowering.cpu.cube.staging import divides, piece, round_up
 from jtile.lowering.cpu.cube.units import Unit
 from jtile.lowering.cpu.llvm import Int, Value, known, multiple_of
 from jtile.lowering.cpu.packed import Packed
 from jtile.lowering.cpu.tiles import Memory, Tile
+
+MOST_PAGES = 32
 
 
 class OuterProduct:
@@ -47,6 +49,7 @@ class OuterProduct:
             builder.loop(0, columns if plan.slab < self.b.shape[1] else 1, slab, step=plan.slab)
 
         self._prefetch_first_slab()
+        self._touch_next_pages()
         self._for_each_block(k_block)
 
     def _prefetch_first_slab(self) -> None:
@@ -66,6 +69,15 @@ class OuterProduct:
             )
 
         builder.loop(0, rows.box[0], prefetch)
+
+    def _touch_next_pages(self) -> None:
+        """Asks for a line in each page of the next trip's window, so that their misses in the TLB overlap."""
+        if window := self.plan.moving:
+            builder, size = self.builder, window.dtype.itemsize
+            span = sum((n - 1) * stride for n, stride in zip(window.shape, window.strides))
+            start = window.next_address(builder)
+            for offset in range(0, min(span, MOST_PAGES * PAGE // size), PAGE // size):
+                builder.prefetch(builder.offset(start, window.element, offset), 2)
 
     def _for_each_block(self, k_block: Callable[[Int, Int], None]) -> None:
         """Calls `k_block(start, extent)` along K; at least once, since an empty K gives zeros."""
@@ -96,8 +108,8 @@ class OuterProduct:
     def _next_slab(self, k: Int, first: Int) -> Value | None:
         """The start of the slab that follows; after the last one, that one again."""
         builder, plan, (depth, columns) = self.builder, self.plan, self.b.box
-        if plan.moving and plan.moving.ahead is not None:
-            return builder.offset(plan.moving.address(builder), plan.moving.element, plan.moving.ahead)
+        if plan.moving:
+            return plan.moving.next_address(builder)
         if plan.source is None:
             return None
         has_right = builder.compare("<", first + plan.slab, columns)
