@@ -15,7 +15,7 @@ from typing import Any
 
 import jax
 
-from benchmarks import pytorch, rows
+from benchmarks import context, pytorch, rows
 from benchmarks.goals import Mean, Result, Verdict
 from benchmarks.harness import Row, measure
 from jtile.lowering.cpu import limits
@@ -116,6 +116,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("filters", nargs="*", help="regular expressions; a row runs if one is in its name")
     parser.add_argument("--list", action="store_true", help="only print the rows' names")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also save the results")
+    parser.add_argument("--plot", type=Path, metavar="SVG", help="also plot attention's time against context")
     options = parser.parse_args(arguments)
     all_rows, means = everything()
     try:
@@ -132,6 +133,8 @@ def main(arguments: list[str] | None = None) -> int:
     report = {"machine": description, **run(chosen, means)}
     if options.json:
         options.json.write_text(json.dumps(report, indent=1))
+    if options.plot:
+        context.plot(options.plot)
     return 1 if report["failures"] else 0
 
 

@@ -81,7 +81,7 @@ def measure(row: Row) -> Result:
     error = None
     if workload.tolerance is not None:
         error = _relative_error(workload.jtile(), next(iter(workload.peers.values()))())
-    peers = _take_turns(contenders)
+    peers = take_turns(contenders)
     seconds = peers.pop("jtile")
     return Result(
         name=row.name,
@@ -101,7 +101,7 @@ def _seconds(call: Call) -> float:
     return time.perf_counter() - start
 
 
-def _take_turns(contenders: dict[str, Call]) -> dict[str, float]:
+def take_turns(contenders: dict[str, Call]) -> dict[str, float]:
     """Each contender's median time."""
     for call in contenders.values():
         call()

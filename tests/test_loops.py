@@ -7,6 +7,7 @@ import pytest
 from support import assert_close, f64, padded, poisoned, uniform
 
 import jtile as jt
+from jtile.lowering.cpu.costs import CpuModel
 
 X = uniform((10, 24))
 
@@ -190,3 +191,19 @@ def test_a_loop_makes_no_copy_of_its_output(parallel):
         jax.jit(rows, donate_argnums=0).lower(jax.ShapeDtypeStruct((4096, 1024), np.float32), 3).compile()
     )
     assert compiled.memory_analysis().temp_size_in_bytes < 1 << 16
+
+
+def test_a_reduction_inside_a_nest_of_one_trip_is_still_shared_out():
+    @jt.kernel
+    def total(x):
+        def group(b, g, out):
+            return jt.loop(0, 512, lambda i, out: out.at[b, g].add(jt.exp(x[b, g, i])), out)
+
+        def batch(b, out):
+            return jt.loop(0, x.shape[1], lambda g, out: group(b, g, out), out)
+
+        return jt.loop(0, x.shape[0], batch, jt.zeros((*x.shape[:2], 1024)))
+
+    x = uniform((1, 1, 512, 1024))
+    assert_close(total(x), np.exp(f64(x)).sum(2))
+    assert max(np.prod(kernel.grid) for kernel in total.explain(x).kernels) >= min(CpuModel().workers, 2)

@@ -67,17 +67,17 @@ def keys_seen(lengths):
     )
 
 
-def decode_arguments(batch, context):
+def decode_arguments(batch, context, new=1):
     """The window branch reads the selected branch's cache, which halves the memory that they take."""
     lengths = context - np.random.default_rng(0).integers(0, context // 64, batch, np.int32)
     compressed = cache(CONFIG.compressed_rows(lengths), context // CONFIG.stride, 1, D, DV)
     tokens = cache(lengths, context, 1, D, DV, seed=1)
     return (
-        random(batch, 1, HEADS, D),
+        random(batch, new, HEADS, D),
         compressed,
         tokens,
         tokens,
-        random(batch, 1, HEADS, 3),
+        random(batch, new, HEADS, 3),
         jnp.asarray(lengths),
     )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -36,8 +37,31 @@ def stays_outside(eqn: Eqn, model: CostModel) -> bool:
         return False
     if not is_independent(eqn):
         return True
-    trips, body = eqn.params["trips"], eqn.params["body"]
-    return isinstance(trips, int) and trips < model.workers and not sole_loop(body, list(carry_params(eqn)))
+    nest = [eqn]
+    while inner := sole_loop(nest[-1].params["body"], list(carry_params(nest[-1]))):
+        nest.append(inner)
+    trips = [loop.params["trips"] for loop in nest]
+    if not all(isinstance(count, int) for count in trips) or math.prod(trips) >= model.workers:
+        return False
+    # The grid is too small for the machine, and a loop beside other work is shared out only from outside.
+    widest = max((_shares(inner, model) for inner in nest[-1].params["body"].eqns), default=1)
+    return len(nest) == 1 or widest >= 2 * math.prod(trips)
+
+
+def _shares(eqn: Eqn, model: CostModel) -> int:
+    """How many workers a loop is known to keep busy, before and after it gets private accumulators."""
+    if _worth_privatising(eqn, model):
+        return min(model.workers, likely_trips(eqn))
+    is_wide = is_independent(eqn) and model.serial_time(eqn) > _WORTH_KERNELS * model.thread_time
+    return min(model.workers, trips) if is_wide and isinstance(trips := eqn.params["trips"], int) else 1
+
+
+def _worth_privatising(loop: Eqn, model: CostModel) -> bool:
+    if loop.primitive is not loop_p or not loop.params["shared"] or loop.hints.fuse:
+        return False
+    private = sum(loop.invars[index].aval.nbytes for index in loop.params["shared"])
+    enough = max(_WORTH_KERNELS * model.thread_time, model.private_time(private))
+    return likely_trips(loop) > 1 and model.serial_time(loop) > enough
 
 
 def _has_wide_work(region: Region, model: CostModel) -> bool:
@@ -76,7 +100,7 @@ class _Preparer(Rewriter):
         operands = self.operands(eqn)
         if eqn.regions:
             operands = list(map(self._in_memory, operands))
-            if eqn.primitive is loop_p and eqn.params["shared"] and self._worth_privatising(eqn):
+            if _worth_privatising(eqn, self.model):
                 return self._privatised(eqn, operands)
             self.outside.update(eqn.regions if stays_outside(eqn, self.model) else ())
         elif eqn.primitive is assemble_p or (
@@ -102,14 +126,9 @@ class _Preparer(Rewriter):
         chunk = -(-depth // parts) if parts else self.model.split_chunk(eqn)
         return chunk if chunk and chunk < depth else None
 
-    def _worth_privatising(self, loop: Eqn) -> bool:
-        private = sum(loop.invars[index].aval.nbytes for index in loop.params["shared"])
-        enough = max(_WORTH_KERNELS * self.model.thread_time, self.model.private_time(private))
-        return not loop.hints.fuse and likely_trips(loop) > 1 and self.model.serial_time(loop) > enough
-
     def _privatised(self, loop: Eqn, init: Sequence[Var]) -> list[Var]:
         """Deals the trips round a fixed number of accumulators, so that the sum's order never varies."""
-        lanes, trips = min(self.model.workers, likely_trips(loop)), self.ints(loop.params["trips"])
+        lanes, trips = _shares(loop, self.model), self.ints(loop.params["trips"])
         shared = {index: init[index].aval for index in loop.params["shared"]}
 
         def zeros(index: int) -> Var:
