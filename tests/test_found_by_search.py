@@ -15,3 +15,21 @@ def test_unpacking_data_that_is_a_broadcast(kernel):
         lambda x: jt.unpack(jt.Packed(jt.broadcast_to(x, (1, 40, 64, 1)), "native", (40, 64))) + 1
     )
     assert (unpacked(np.float32([2])) == 3).all()
+
+
+def test_a_loop_that_counts_down_from_a_long_expression_stays_above_zero(kernel):
+    def start(where, n):
+        for _ in range(4):
+            n = where(n < 12, (n * (n % 9) + 1) % 97, n // 3 + n % 7)
+        return n % 5
+
+    @kernel
+    def run(x, n):
+        def add(i, total):
+            return total + jt.fill(jt.view(x, 2, i))
+
+        return jt.loop(start(jt.where, n), -1, add, jt.zeros(2), step=-2)
+
+    x = np.arange(6, dtype=np.float32)
+    for n in 3, 20, 50:
+        assert run(x, n).tolist() == sum(x[i : i + 2] for i in range(start(np.where, n), -1, -2)).tolist()

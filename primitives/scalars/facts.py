@@ -117,13 +117,20 @@ class _Proof:
         remainders = [rest for fact in self.known for rest in _without(x, terms, fact)] if facts_left else []
         if any(bounds(rest)[0] >= 0 for rest in remainders):
             return True
-        for atom in sorted(terms, key=lambda atom: (_splits_losslessly(atom, terms[atom]), atom.order))[::-1]:
+        for atom in sorted(terms, key=functools.partial(_priority, terms), reverse=True):
             combine, cases = _cases(x, atom, terms[atom])
             if cases and combine(self.nonnegative(case, facts_left) for case in cases):
                 return True
             if _splits_losslessly(atom, terms[atom]):
                 break
         return any(self.nonnegative(rest, facts_left - 1) for rest in remainders)
+
+
+def _priority(terms: al.Terms, atom: Expr) -> tuple:
+    """Which atom to remove first: one that loses nothing, then a lone counter, and then the deepest."""
+    is_counter = isinstance(atom, Symbol) and atom.limit is not None and terms[atom] < 0
+    is_lone = is_counter and not any(atom in other.symbols for other in terms if other is not atom)
+    return _splits_losslessly(atom, terms[atom]), is_lone, atom.order
 
 
 def _splits_losslessly(atom: Expr, factor: int) -> bool:

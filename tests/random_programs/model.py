@@ -165,7 +165,8 @@ def _spans(x, index):
             at = item + x.valid_shape[axis] if type(item) is Last else item
             spans.append(ds(at, 1))
         elif item is not None:
-            spans.append((item, len(range(x.shape[axis])[item])) if isinstance(item, slice) else item)
+            sizes = (len(range(n)[item]) for n in (x.shape[axis], x.valid_shape[axis]))
+            spans.append((item, _max(sizes)) if isinstance(item, slice) else item)
         if not isinstance(item, int):
             axes.append(None if item is None else axis)
     return tuple(span for span, _ in spans), [size for _, size in spans], axes
