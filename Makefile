@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 RUN = $(VENV)/bin/python
 
-.PHONY: demo test fuzz bench lint
+.PHONY: demo test fuzz bench lint gpu gpu-checks
 
 demo: $(VENV)/installed
 	$(RUN) examples/gate_score.py $(ARGS)
@@ -17,13 +17,24 @@ fuzz: $(VENV)/installed-test
 bench: $(VENV)/installed
 	$(RUN) -m benchmarks $(ARGS)
 
+# The three checks of GPU kernels that need no GPU. `make test` runs them too, but has no compiler for cubins.
+gpu-checks: $(VENV)/installed-test $(VENV)/installed-cuda-compiler
+	JAX_PLATFORMS=cpu $(RUN) -m pytest -n auto tests/gpu $(ARGS)
+
+# For a machine with a GPU and perhaps no network, so it installs nothing: see docs/gpu.md.
+gpu: build/packages
+	PYTHONPATH=build/packages $(PYTHON) tests/gpu/on_hardware.py
+
 # mypy cannot follow the mapping of folders to packages in pyproject.toml, so it gets the installed layout.
-lint: $(VENV)/installed-lint
+lint: $(VENV)/installed-lint build/packages
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
-	rm -rf build/typed && mkdir -p build/typed
-	cp -Rp jtile build/typed && cp -Rp primitives lowering build/typed/jtile
-	$(RUN) -m mypy build/typed/jtile
+	$(RUN) -m mypy build/packages/jtile
+
+.PHONY: build/packages
+build/packages:
+	rm -rf $@ && mkdir -p $@
+	cp -Rp jtile $@ && cp -Rp primitives lowering $@/jtile
 
 $(RUN):
 	$(PYTHON) -m venv $(VENV)

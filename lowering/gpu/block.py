@@ -45,10 +45,10 @@ class Vector:
 
     def __init__(self, width: int, dtype: np.dtype, height: int = WARPS) -> None:
         self.shape = (height, min(max(power_of_2(width), LANES), MAX_WIDTH))
-        self.rows, self.columns = (
-            Lanes(plgpu.broadcasted_iota(dtype, self.shape, axis, layout=ROWS), size)
-            for axis, size in enumerate(self.shape)
-        )
+        iotas = (plgpu.broadcasted_iota(np.int32, self.shape, axis, layout=ROWS) for axis in (0, 1))
+        # Else LLVM hoists every pass's addresses out of the loops around it, until the registers run out.
+        pinned = (lax.convert_element_type(lax.optimization_barrier(iota), dtype) for iota in iotas)
+        self.rows, self.columns = map(Lanes, pinned, self.shape)
 
     def all(self) -> Lanes:
         return Lanes(ix.ravel((self.rows.numbers, self.columns.numbers), self.shape), math.prod(self.shape))

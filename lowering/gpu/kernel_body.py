@@ -22,6 +22,7 @@ from jtile.lowering.gpu.indices import Index
 from jtile.lowering.gpu.matmul import Source, exact_matmul, operand_matrices, tensor_core_matmul
 from jtile.lowering.gpu.tiles import Memory
 from jtile.lowering.grid import GridAxis
+from jtile.primitives.control.loop import counter_of
 from jtile.primitives.errors import at_line
 from jtile.primitives.ir import Boxed, Eqn, Region, Var
 from jtile.primitives.ops.windows import written_box
@@ -173,9 +174,7 @@ class KernelBody(Evaluator):
             side = lax.bitwise_xor(state[0], ix.like(1, state[0]))
             with self.inside(body, *counter, *carries(state)):
                 targets = {index: pair.shifted(side) for index, pair in pairs.items()} | buffers
-                results, types = (
-                    zip(*((body.outvars[n], eqn.invars[n].aval) for n in targets)) if targets else ((), ())
-                )
+                results, types = [body.outvars[n] for n in targets], [eqn.invars[n].aval for n in targets]
                 self.write_back(list(targets.values()), results, types)
                 return [side, *(self.get(body.outvars[index]) for index in scalars)]
 
@@ -189,7 +188,7 @@ class KernelBody(Evaluator):
             self._grid_step(eqn)
         else:
             trips = as_int64(self.integer(eqn.params["trips"]))
-            first = as_int64(eqn.params["body"].invars[0].aval.expr.lo)
+            first = as_int64(counter_of(eqn.params["body"]).lo)
             return self._looped(
                 eqn,
                 lambda trip, start, _: lax.fori_loop(first, trips, lambda n, state: trip(state, n), start),
@@ -198,10 +197,8 @@ class KernelBody(Evaluator):
 
     def _share_grid(self) -> None:
         """Deals the steps of the grid round the blocks, since a launch cannot have a run-time size."""
-        (number, blocks), sizes = (
-            self.share,
-            [lax.max(as_int64(self.integer(axis.size)), as_int64(0)) for axis in self.grid],
-        )
+        number, blocks = self.share
+        sizes = [lax.max(as_int64(self.integer(axis.size)), as_int64(0)) for axis in self.grid]
 
         def step(turn: Any, _: None) -> None:
             rest = ix.add(ix.mul(turn, blocks), number)

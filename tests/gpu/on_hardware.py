@@ -25,10 +25,14 @@ raise SystemExit(obstacle() if jax.default_backend() == "gpu" else "JAX finds no
 
 def python(arguments, deadline):
     """Whether a Python process succeeded in time, and what it printed."""
-    environment = {**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    # The checkout comes last, since its folder `jtile` is only a part of the package.
+    path = os.pathsep.join([*sys.path[1:], "."])
+    environment = {**os.environ, "PYTHONPATH": path, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "env": environment}
     try:
-        done = subprocess.run([sys.executable, *arguments], timeout=deadline - time.monotonic(), **options)
+        done = subprocess.run(
+            [sys.executable, "-P", *arguments], timeout=deadline - time.monotonic(), **options
+        )
     except subprocess.TimeoutExpired:
         return False, "out of time"
     return done.returncode == 0, done.stdout

@@ -28,6 +28,21 @@ def test_the_compiler_takes_a_kernel_with_any_name():
     assert "mosaic_gpu" in compile_for_hopper(jt.kernel(add_one, backend="gpu"), array(300))
 
 
+def test_an_array_of_over_2_to_the_31_elements_compiles():
+    def last_rows(x, row):
+        return jt.assemble(x, jt.softmax(jt.view(x, (4, 4096), (row, 0))), (row, 0))
+
+    kernel, x = jt.kernel(last_rows, backend="gpu"), array(600_000, 4096)
+    assert "mosaic_gpu" in compile_for_hopper(kernel, x, 1)
+
+
+def test_wide_addresses_give_the_same_values(kernel, monkeypatch):
+    monkeypatch.setattr("jtile.lowering.gpu.launches._NARROW_INDICES", 0)
+    a, b = uniform((8, 128), jnp.bfloat16), uniform((128, 64), jnp.bfloat16, seed=1)
+    best = kernel(lambda a, b, n: jt.cumsum(jt.topk(jt.view(a @ b, (8, 60), (0, n)), 3)[0], 1))(a, b, 4)
+    assert_close(best, np.cumsum(-np.sort(-f64(a) @ f64(b[:, 4:]))[:, :3], 1))
+
+
 LEFT_TO_XLA = {
     "cuDNN": (lambda x, w: jt.relu(jt.conv2d(x, w)), array(8, 64, 56, 56), array(64, 64, 3, 3)),
     "large matmul": (jt.matmul, array(2048, 2048), array(2048, 2048)),
