@@ -105,6 +105,7 @@ ROWS = [
     Row("grad/gate 32x1 h=7168 bfloat16", gate_gradient, (32, 7168, "bfloat16"), GRADIENT),
     Row("grad/gate 19x1 h=1501 float32", gate_gradient, (19, 1501, "float32"), GRADIENT),
     Row("grad/softmax ragged 1024x2048", softmax_gradient, (1024, 2048), GRADIENT),
+    Row("grad/softmax ragged 256x2048", softmax_gradient, (256, 2048), GRADIENT),
     Row("grad/softmax ragged 1009x1999", softmax_gradient, (1009, 1999), GRADIENT),
     Row("grad/matmul 1024x1024x1024 float32", matmul_gradient, (1024, 1024, 1024, "float32"), GRADIENT),
     Row("grad/matmul 509x1021x769 bfloat16", matmul_gradient, (509, 1021, 769, "bfloat16"), GRADIENT),

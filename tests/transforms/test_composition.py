@@ -36,7 +36,7 @@ USES = {
     "custom_vjp": own_rule,
     "vmap of vmap": lambda f: (
         lambda x, w: jax.vmap(jax.vmap(f, (None, None, 0)), (None, 2, None))(
-            x, jnp.stack([w, -w], 2), jnp.arange(3)
+            x, jnp.stack([w, w.T], 2), jnp.arange(3)
         )
     ),
     "jacobians": lambda f: lambda x, w: jax.jacrev(f, 1)(x, w, 3) + jax.jacfwd(f, 1)(x, w, 2),

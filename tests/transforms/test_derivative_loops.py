@@ -1,5 +1,7 @@
 """Derivatives through loops and conditions with run-time bounds, against JAX's on unrolled Python."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,12 @@ from jax.test_util import check_grads
 from support import assert_close, uniform
 
 import jtile as jt
+from jtile.lowering.buffers import updates
+from jtile.lowering.cpu.costs import CpuModel
+from jtile.lowering.pipeline import stages
+from jtile.lowering.transforms.residuals import linearise
 from jtile.lowering.transforms.reverse import tape
+from jtile.lowering.transforms.vjp import vjp_program
 
 
 def rows(x, w, n):
@@ -172,10 +179,15 @@ def derivatives(fn, n):
     return *jax.grad(loss, (0, 1))(x, w), jax.jvp(lambda x, w: fn(x, w, n), (x, w), (x[::-1], w.T))[1]
 
 
+@functools.cache
+def expected_derivatives(reference, n):
+    return jax.jit(lambda: derivatives(reference, n))()
+
+
 def assert_same_derivatives(kernel, reference, counts):
     compiled = jax.jit(lambda n: derivatives(kernel, n))
     for n in counts:
-        for actual, expected in zip(compiled(n), jax.jit(lambda n=n: derivatives(reference, n))()):
+        for actual, expected in zip(compiled(n), expected_derivatives(reference, n)):
             assert_close(actual, expected, 1e-4)
 
 
@@ -216,3 +228,24 @@ def test_second_derivatives(name):
     kernel = jt.kernel(CASES[name][0])
     with jax.enable_x64():
         check_grads(lambda x, w: kernel(x, w, 6), (X.astype(np.float64), W.astype(np.float64)), order=2)
+
+
+def guarded_rows(x, w, n):
+    def step(i, out):
+        return jt.cond(i < n, lambda: out.at[i].set(jt.tanh(x[i] @ w)), lambda: out)
+
+    return jt.loop(0, x.shape[0], step, jt.zeros(x.shape))
+
+
+@pytest.mark.parametrize("fn", [rows, guarded_rows, moving_offset, in_place, wavefront])
+def test_a_backward_trip_works_on_windows_only(fn):
+    program = jt.kernel(fn).trace(uniform((5000, 4)), W, 0).jaxpr
+    backward = vjp_program(linearise(program, (True, True, False)), (True,), (True, True, False))
+    *_, (_, lowered) = stages(backward, CpuModel(), "backward")
+    loops = [eqn for eqn in lowered.walk() if eqn.primitive.name == "loop"]
+    trips = [
+        loop for loop in loops if not any(eqn.primitive.name == "loop" for eqn in loop.params["body"].walk())
+    ]
+    steps = [eqn for loop in trips if loop.params["reason"] != "tiles" for eqn in loop.params["body"].walk()]
+    whole = [eqn for eqn in steps if len(updates(eqn)) < sum(5000 in var.aval.shape for var in eqn.outvars)]
+    assert steps and whole == []

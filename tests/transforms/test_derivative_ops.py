@@ -1,11 +1,10 @@
 """Every op's derivatives against finite differences, in float64, on whole and on ragged operands."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.test_util import check_grads
-from support import assert_close, uniform
+from support import uniform
 
 import jtile as jt
 from jtile.lowering.transforms import jvp
@@ -26,7 +25,7 @@ OPS = {
     "cumsum": lambda x, y: jt.cumsum(x, 1) * jt.cumsum(y, 0, reverse=True),
     "cumprod": lambda x, y: jt.cumprod(x, 1) + jt.cumprod(y, 0, reverse=True),
     "softmax": lambda x, y: jt.softmax(x) + jt.log_softmax(y, 0) * jt.logsumexp(x * y),
-    "online softmax": lambda x, y: jt.softmax_update(jt.softmax_init((4, 4)), x, y.T).result(),
+    "online softmax": lambda x, y: jt.softmax_update(jt.softmax_init((4, 4), x.dtype), x, y.T).result(),
     "matmul": lambda x, y: x @ y.T + jt.sum(x[0] @ y[1]),
     "batched matmul": lambda x, y: jt.stack([x, y * x]) @ y.T + x @ jt.stack([y.T, x.T]),
     "topk": lambda x, y: jt.topk(x, 2)[0] * jt.sort(y, 0)[:, :2],
@@ -66,15 +65,19 @@ def ragged(op):
     return run
 
 
-def operands(dtype=np.float64):
-    return uniform((4, 5), dtype, seed=1), uniform((4, 5), dtype, seed=2)
+def operands():
+    return uniform((4, 5), np.float64, seed=1), uniform((4, 5), np.float64, seed=2)
 
 
 @pytest.mark.parametrize("name", OPS)
 def test_an_op_against_finite_differences(name, x64):
-    kernel = jt.kernel(ragged(OPS[name]), backend="xla")
-    for box in ((4, 6), (2, 4)):
-        check_grads(lambda x, y, box=box: kernel(x, y, *box), operands(), order=1)
+    kernel, (x, y) = jt.kernel(ragged(OPS[name])), operands()
+    check_grads(lambda x, y: kernel(x, y, 4, 6), (x, y), order=1)
+    x[2:], x[:, 4:], y[3:], y[:, 3:] = (np.nan,) * 4
+    check_grads(lambda x, y: kernel(x, y, 2, 4), (x, y), order=1)
+    result, pull_back = jax.vjp(lambda x, y: kernel(x, y, 2, 4), x, y)
+    for gradient, given in zip(pull_back(np.ones(result.shape)), (x, y)):
+        assert np.isfinite(gradient).all() and not np.asarray(gradient)[np.isnan(given)].any()
 
 
 @pytest.mark.slow
@@ -82,20 +85,6 @@ def test_an_op_against_finite_differences(name, x64):
 def test_an_op_to_second_order(name, backend, x64):
     kernel = jt.kernel(ragged(OPS[name]), backend=backend)
     check_grads(lambda x, y: kernel(x, y, 3, 4), operands(), order=2)
-
-
-@pytest.mark.parametrize("name", OPS)
-def test_native_gradients_ignore_nan_in_the_padding(name):
-    def gradients(backend, x, y):
-        kernel = jt.kernel(ragged(OPS[name]), backend=backend)
-        return jax.jit(jax.grad(lambda x, y: jnp.sum(jnp.sin(kernel(x, y, 2, 4))), (0, 1)))(x, y)
-
-    x, y = operands(np.float32)
-    expected = gradients("xla", x, y)
-    x[2:], x[:, 4:], y[3:], y[:, 3:] = (np.nan,) * 4
-    for actual, wanted, given in zip(gradients("cpu", x, y), expected, (x, y)):
-        assert_close(actual, wanted, 1e-4)
-        assert not np.asarray(actual)[np.isnan(given)].any()
 
 
 def test_elementwise_functions(x64):
@@ -126,5 +115,6 @@ def test_convolution(options, x64):
 
 
 def test_every_op_on_tensors_has_both_rules():
-    takes_tensors = {name for name, op in ir.OPS.items() if op.compute} - {"full", "iota", "empty"}
+    ops = {name for name, op in ir.OPS.items() if op.infer.__module__.startswith("jtile.primitives.ops")}
+    takes_tensors = ops - {"full", "iota", "empty", "read"}
     assert takes_tensors <= jvp.TANGENT_RULES.keys() & rules.RULES.keys()

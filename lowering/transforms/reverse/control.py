@@ -36,9 +36,9 @@ def cond(sweep: Sweep, eqn: Eqn, *cotangents: Tensor | None) -> None:
     for scope, inner, branch in zip(scopes, sweeps, eqn.regions):
         with entered(scope):
             inner.through(branch, [], [None if x is None else x.ir for x in cotangents])
-    changed = [
-        var for var in sinks if any(inner.cotangents.get(var) is not before.get(var) for inner in sweeps)
-    ]
+    on_false, on_true = (inner.cotangents for inner in sweeps)
+    changed = [var for var in sinks if on_false.get(var) is not on_true.get(var)]
+    sweep.cotangents.update({var: on_true[var] for var in sinks if var in on_true and var not in changed})
     dtypes = [wider(*(inner.cotangents.get(var, var).aval.dtype for inner in sweeps)) for var in changed]
     branches = []
     for scope, inner in zip(scopes, sweeps):
