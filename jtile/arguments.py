@@ -22,6 +22,8 @@ def require_argument(what: str, leaf: Any) -> None:
     if isinstance(leaf, Tensor | Scalar):
         require_visible(leaf.scope, what)
         raise TraceError(f"{what} is the symbolic {leaf!r}; pass an int") from None
+    if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.is_deleted():
+        raise ArgumentError(f"{what} was donated or deleted; pass the result that replaced it") from None
     limits = np.iinfo(default_int())
     if isinstance(leaf, int) and not limits.min <= leaf <= limits.max:
         raise ArgumentError(f"{what} is {leaf}, which does not fit in {limits.dtype}") from None
@@ -30,6 +32,14 @@ def require_argument(what: str, leaf: Any) -> None:
         raise DTypeError(
             f"{what} must hold arrays and numbers, but holds {leaf!r:.60}; or list it in `static_argnames`"
         ) from None
+
+
+def bind(name: str, signature: inspect.Signature, args: tuple, kwargs: dict) -> inspect.BoundArguments:
+    try:
+        return signature.bind(*args, **kwargs)
+    except TypeError as error:
+        plain = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+        raise DTypeError(f"{name}{inspect.Signature(plain)}: {error}") from None
 
 
 class Parameter(NamedTuple):

@@ -6,12 +6,13 @@ import functools
 import inspect
 import numbers
 import re
+import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 
-from jtile.arguments import Parameter, require_argument
+from jtile.arguments import Parameter, bind, require_argument
 from jtile.call import call_program
 from jtile.gradient import WithGradient
 from jtile.lowering.backends import require_backend
@@ -100,10 +101,14 @@ class Kernel:
             traced = self.donate_argnames and any(map(_is_tracer, jax.tree.leaves((args, kwargs))))
             results = (self._borrowing if traced else self._jitted)(*args, **kwargs)
             return jax.block_until_ready(results) if self._may_fail else results
-        except (TypeError, ValueError, OverflowError, jax.errors.JaxRuntimeError) as error:
+        except (TypeError, ValueError, OverflowError, RuntimeError) as error:
             raise_failed_check(error)
             self._validate(args, kwargs)
             raise
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        """As a method it takes `self`, which must be a pytree or static."""
+        return self if instance is None else types.MethodType(self, instance)
 
     def trace(self, *args: Any, **kwargs: Any) -> Program:
         """The program for arguments like these, which may be `jax.ShapeDtypeStruct`s."""
@@ -122,10 +127,7 @@ class Kernel:
 
     def _split(self, args: tuple, kwargs: dict[str, Any]) -> tuple[inspect.BoundArguments, dict[str, Any]]:
         """The arguments as given, and those of them that are not static, in the signature's order."""
-        try:
-            bound = self.signature.bind(*args, **kwargs)
-        except TypeError as error:
-            raise DTypeError(f"{self.name}{self.signature}: {error}") from None
+        bound = bind(self.name, self.signature, args, kwargs)
         return bound, {name: x for name, x in bound.arguments.items() if name not in self.static_argnames}
 
     def _apply(self, bound: inspect.BoundArguments, dynamic: dict[str, Any]) -> Any:

@@ -32,6 +32,7 @@ while_loop = _op(_while.while_loop)
 
 # Creation
 arange = _op(_creation.arange)
+asarray = _op(_creation.asarray)
 full = _op(_creation.full)
 full_like = _op(_creation.full_like)
 ones = _op(_creation.ones)
@@ -42,6 +43,7 @@ zeros_like = _op(_creation.zeros_like)
 # Cube ops
 matmul = _op(_matmul.matmul)
 conv2d = _op(_conv.conv2d)
+_packing.Packed.__rmatmul__ = lambda packed, x: matmul(x, packed)  # so `x @ packed` works outside a kernel
 
 # Reductions
 all = _op(_reductions.all)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
 
+from jtile.arguments import bind
 from jtile.kernels import Kernel, kernel
 from jtile.primitives.errors import DTypeError
 from jtile.primitives.ir import is_tracing, require_visible
@@ -31,8 +33,24 @@ def _kernel_of(op: Callable[..., Any], tree: Any, static: tuple[tuple[str, Any],
     return kernel(run)
 
 
+def _naming_signature(op: Op) -> Op:
+    """`op`, which tells a call that does not fit it what arguments it has."""
+
+    @functools.wraps(op)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return op(*args, **kwargs)
+        except TypeError:
+            bind(op.__name__, inspect.signature(op), args, kwargs)
+            raise
+
+    return cast(Op, call)
+
+
 def standalone(op: Op, *, on_scalars: bool = False) -> Op:
     """`op`, for use anywhere. With `on_scalars`, scalar operands alone give a `Scalar` even outside."""
+
+    op = _naming_signature(op)
 
     @functools.wraps(op)
     def call(*args: Any, **kwargs: Any) -> Any:

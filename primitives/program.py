@@ -43,6 +43,13 @@ def _called(fn: Callable[..., Any], params: Sequence[Var]) -> Any:
                 "JAX functions cannot take a kernel's tensors or scalars; use the `jt` op of the same "
                 "name, or `jt.map` for any elementwise JAX function"
             ) from error
+    except IndexError as error:
+        if "only integers, slices" not in str(error):  # NumPy and JAX both begin so
+            raise
+        with at_line(line_of(error)):
+            raise TraceError(
+                f"{error}; to index an array by a tensor or scalar, write `jt.asarray(array)[index]`"
+            ) from error
 
 
 def trace_program(fn: Callable[..., Any], arrays: Sequence[Any], names: Sequence[str]) -> Traced:

@@ -72,6 +72,14 @@ MISTAKES = {
     "cube levels": (jt.ArgumentError, r"\(32, 48\)", lambda x, n: jt.tiles(cube=(8, (32, 48), 8))),
     "layout": (jt.ArgumentError, "'zn'", lambda x, n: jt.pack(x, "zn")),
     "packed data": (jt.ShapeError, "packed as 'nz'", lambda x, n: x @ jt.Packed(x, "nz", (6, 4))),
+    "stop from the end": (jt.BoxError, "-n.*valid_shape", lambda x, n: x[:-n]),
+    "index from the end": (jt.BoxError, "counts from the end", lambda x, n: x[-n - 1]),
+    "unknown keyword": (jt.DTypeError, r"sum\(x, axis=None.*'where'", lambda x, n: jt.sum(x, where=x > 0)),
+    "indexed NumPy array": (jt.TraceError, "jt.asarray", lambda x, n: X[n]),
+    "indexed JAX array": (jt.TraceError, "jt.asarray", lambda x, n: jnp.asarray(X)[n]),
+    "list of tensors": (jt.DTypeError, "jt.stack", lambda x, n: jt.asarray([x, x])),
+    "map's closure": (jt.DTypeError, "further operands", lambda x, n: jt.map(lambda v: v * n, x)),
+    "run-time arange": (jt.TraceError, "arange's length must be static", lambda x, n: jt.arange(n)),
     "assignment": (jt.DTypeError, r"\.at\[index\]\.set", lambda x, n: x.__setitem__(0, 1)),
 }
 

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from support import assert_close, f64, padded, uniform
 
 import jtile as jt
@@ -110,3 +111,32 @@ def test_functions_that_change_only_the_derivative_are_kept(kernel):
     reverse.defjvps(lambda tangent, *_: -tangent)
     loss = kernel(lambda x: jt.sum(x * jt.stop_gradient(x) + jt.map(reverse, x)))
     assert_close(jax.grad(loss)(X), f64(X) - 1)
+
+
+def test_a_method_can_be_a_kernel():
+    class Layer:
+        scale = 3
+
+        @jt.kernel(static_argnames="self")
+        def apply(self, x):
+            return x * self.scale
+
+    assert_close(Layer().apply(X), 3 * f64(X))
+
+
+def test_a_packed_array_that_is_not_an_argument_acts_as_an_array():
+    w = np.arange(12, dtype=np.float32).reshape(3, 4)
+    packed = jt.pack(w)
+    result = jt.kernel(lambda x, n: (x @ packed.T) @ (packed + 1) + packed[n] + sum(jt.pack(x)))(w, 1)
+    assert_close(result, w @ w.T @ (w + 1) + w[1] + w.sum(0))
+    assert_close(w.T @ packed, w.T @ w)
+    assert_close(jnp.asarray(w.T) @ packed, w.T @ w)
+    with pytest.raises(jt.DTypeError, match=r"jt\.unpack"):
+        np.asarray(packed)
+
+
+def test_a_donated_array_cannot_be_passed_again():
+    update, cache = jt.kernel(lambda cache: cache.at[0].set(1), donate_argnames="cache"), jnp.zeros(4)
+    update(cache)
+    with pytest.raises(jt.ArgumentError, match=r"'cache'.*donated"):
+        update(cache)

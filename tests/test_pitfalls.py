@@ -136,3 +136,70 @@ def test_no_finite_mask_lets_the_future_in(kernel):
     keys, values = (f32(*x).reshape(1, 2, 1, 1) for x in ((-20000, 0), (5, 9)))
     causal = kernel(lambda q, k, v: jt.nn.attention(q, k, v, causal=True))
     assert causal(np.ones_like(keys), keys, values).ravel().tolist() == [5, 9]
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        (np.uint8([5, 255, 0]), 2),
+        (np.uint8([5, 6]), np.uint8([2, 2])),
+        (np.int32([2**31 - 1, -(2**31), -3]), 2),
+        (np.int8([7, -7, -128]), -2),
+        (f32(4.5, 4, -0.5), 2),
+    ],
+)
+def test_cdiv_of_tensors_neither_wraps_nor_drops_a_fraction(a, b):
+    result = jt.cdiv(a, b)
+    assert result.dtype == a.dtype and result.tolist() == np.ceil(a.astype(float) / b).tolist()
+
+
+def test_cdiv_of_ints_is_an_int():
+    results = [jt.cdiv(5, 2), jt.cdiv(np.int8(127), 2), jt.cdiv(5, -2), jt.cdiv(5, 0)]
+    assert results == [3, 64, -2, 0] and {type(n) for n in results} == {int}
+
+
+@pytest.mark.parametrize(
+    "args", [(3.0,), (0, 0.9, 0.3), (0, 1.1, 0.1), (0, 1, 1 / 3), (np.uint8(5), np.uint8(2), -1)]
+)
+def test_arange_is_as_long_as_in_numpy(args):
+    expected = np.arange(*map(np.ndarray.item, map(np.array, args)))
+    result = jt.arange(*args)
+    assert result.dtype.kind == expected.dtype.kind and result.shape == expected.shape
+    np.testing.assert_allclose(result, expected, 1e-6)
+
+
+def test_an_index_before_the_start_reads_nothing_however_short_the_loop():
+    shifted = jt.kernel(lambda x: jt.loop(0, 2, lambda i, out: out.at[i].set(x[i - 1]), x))
+    assert shifted(f32(5, 6)).tolist() == [0, 5]
+
+
+def test_a_narrow_numpy_index_does_not_wrap():
+    assert jt.kernel(lambda x: x[np.int8(127) :: -1][0])(np.arange(300.0)) == 127
+
+
+def test_a_python_number_stays_weak_beside_a_ragged_tensor():
+    run = jt.kernel(lambda x, n: (jt.where(n > 1, x[:n], 0.0), jt.stack([x[0], 1.0]), jt.where(n, x[:n], n)))
+    assert {result.dtype for result in run(np.ones(3, np.float16), 2)} == {np.dtype(np.float16)}
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        lambda m, x, n: m.round(x * 1.234, 1) + round(x / 2) + (x / 2).round(),
+        lambda m, x, n: m.rint(x.astype(np.int32)),
+        lambda m, x, n: m.moveaxis(x[None], (0, 1), (2, 0)),
+        lambda m, x, n: (-x).sort() + (-x).argsort() + x.ravel().take(np.array([4]), 0) + x.flatten()[1],
+        lambda m, x, n: divmod(x, 4)[1] + divmod(7, n)[0] + n.astype(np.float32),
+        lambda m, x, n: (jax.nn if m is jnp else m).leaky_relu(x - 3, x[1]),
+        lambda m, x, n: (jax.nn if m is jnp else m).elu(x - 3, alpha=x[1]),
+        lambda m, x, n: m.asarray([[1, 2], [3, 4], [5, 6]], np.float32)[n] + m.asarray(np.arange(4))[n],
+    ],
+)
+def test_spellings_of_jax_numpy(spelling):
+    x = np.arange(6, dtype=np.float32).reshape(2, 3)
+    result, expected = (
+        jt.kernel(lambda x, n: spelling(jt, x, n))(x, 2),
+        spelling(jnp, jnp.array(x), jnp.array(2)),
+    )
+    assert result.dtype == expected.dtype and result.shape == expected.shape
+    np.testing.assert_allclose(result, expected, 1e-5)

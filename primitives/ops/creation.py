@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from typing import Any
 
@@ -12,8 +13,8 @@ from jax import lax
 from jtile.primitives.errors import ArgumentError, DTypeError
 from jtile.primitives.ir import Op, Var
 from jtile.primitives.scalars.expr import Expr
-from jtile.primitives.scalars.scalar import Scalar, exact, is_scalar
-from jtile.primitives.tensor import Tensor, as_dtype, as_shape, as_tensor
+from jtile.primitives.scalars.scalar import Scalar, exact
+from jtile.primitives.tensor import Tensor, as_dtype, as_shape, as_tensor, static_int
 from jtile.primitives.types import Shape, TensorType, default_int
 
 
@@ -62,6 +63,15 @@ def _scalar_as_tensor(x: Scalar) -> Tensor:
     return Tensor(constant(exact(x), default_int(), weak=True))
 
 
+def asarray(x: Any, dtype: Any = None) -> Tensor:
+    """An array, a number or a nested list of numbers, as a tensor that run-time values can index."""
+    if isinstance(x, list | tuple):
+        if not all(isinstance(leaf, numbers.Real | np.generic) for leaf in jax.tree.leaves(x)):
+            raise DTypeError(f"asarray takes lists of numbers only, but got {x!r:.60}; use `jt.stack`")
+        x = np.asarray(x)
+    return as_tensor(x) if dtype is None else as_tensor(x).astype(dtype)
+
+
 def full(shape: Any, fill_value: Any, dtype: Any = None) -> Tensor:
     """A fully valid tensor of `fill_value`."""
     if isinstance(fill_value, numbers.Real):
@@ -102,10 +112,15 @@ def iota(shape: Shape, axis: int) -> Tensor:
 def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Tensor:
     """As in NumPy. `start` and `stop` may be run-time scalars a constant distance apart."""
     start, stop = (0, start) if stop is None else (start, stop)
-    span, step = (x.__index__() if is_scalar(x) else x for x in (stop - start, step))
-    if step == 0:
-        raise ArgumentError("arange: the step must not be 0")
-    steps = iota((max(0, int(-(-span // step))),), 0)
+    start, stop = (int(x) if isinstance(x, np.integer) else x for x in (start, stop))
+    span, step = (
+        float(x) if isinstance(x, float | np.floating) else static_int(x, f"arange's {what}")
+        for x, what in ((stop - start, "length"), (step, "step"))
+    )
+    if step == 0 or not math.isfinite(span / step):
+        raise ArgumentError(f"arange cannot cover a distance of {span} in steps of {step}")
+    steps = iota((max(0, math.ceil(span / step)),), 0)
+    steps = steps.astype(float) if isinstance(span + step, float) else steps
     scaled = steps if isinstance(step, int) and step == 1 else steps * step
     values = scaled if isinstance(start, int) and start == 0 else scaled + start
     return values if dtype is None else values.astype(dtype)

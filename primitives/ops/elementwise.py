@@ -17,8 +17,8 @@ from jtile.primitives.ops.boxes import broadcast_boxes, follows_broadcast
 from jtile.primitives.ops.scalar_fn import LIBRARY, ScalarFn, Signature, library_fn, trace_scalar_fn
 from jtile.primitives.ops.shapes import broadcast_to, with_rank
 from jtile.primitives.scalars import scalar
-from jtile.primitives.scalars.scalar import is_scalar
-from jtile.primitives.tensor import Tensor, as_dtype, as_tensor
+from jtile.primitives.scalars.scalar import Scalar, is_scalar
+from jtile.primitives.tensor import Tensor, as_dtype, as_tensor, static_int
 from jtile.primitives.types import TensorType
 
 
@@ -83,9 +83,7 @@ def _configured(name: str, x: Any, option: Any) -> Tensor:
     return _emit(library_fn(LIBRARY[name], name, _signature(tensors), option), tensors)
 
 
-LIBRARY.update(
-    gelu=jax.nn.gelu, leaky_relu=jax.nn.leaky_relu, elu=jax.nn.elu, astype=lax.convert_element_type
-)
+LIBRARY.update(gelu=jax.nn.gelu, round=jnp.round, astype=lax.convert_element_type)
 
 add = elementwise(jnp.add, "add", "add")
 subtract = elementwise(jnp.subtract, "subtract", "sub")
@@ -124,7 +122,7 @@ hypot = elementwise(jnp.hypot)
 floor = elementwise(jnp.floor)
 ceil = elementwise(jnp.ceil)
 trunc = elementwise(jnp.trunc)
-round = rint = elementwise(jnp.round)
+rint = elementwise(jnp.rint)
 fmod = elementwise(jnp.fmod)
 exp = elementwise(jnp.exp)
 exp2 = elementwise(jnp.exp2)
@@ -158,20 +156,27 @@ log_sigmoid = elementwise(jax.nn.log_sigmoid)
 silu = swish = elementwise(jax.nn.silu)
 softplus = elementwise(jax.nn.softplus)
 stop_gradient = elementwise(lax.stop_gradient)
+_leaky_relu = elementwise(jax.nn.leaky_relu)
+_elu = elementwise(jax.nn.elu)
 _power = elementwise(jnp.power)
 _where = elementwise(jnp.where)
+_cdiv = elementwise(lambda a, b: a // b + (a % b != 0), "cdiv")  # no step can overflow
 
 
 def gelu(x: Any, approximate: bool = True) -> Tensor:
     return _configured("gelu", x, bool(approximate))
 
 
-def leaky_relu(x: Any, negative_slope: float = 0.01) -> Tensor:
-    return _configured("leaky_relu", x, negative_slope)
+def leaky_relu(x: Any, negative_slope: Any = 0.01) -> Tensor:
+    return _leaky_relu(x, negative_slope)
 
 
-def elu(x: Any, alpha: float = 1.0) -> Tensor:
-    return _configured("elu", x, alpha)
+def elu(x: Any, alpha: Any = 1.0) -> Tensor:
+    return _elu(x, alpha)
+
+
+def round(x: Any, decimals: int = 0) -> Tensor:
+    return _configured("round", x, static_int(decimals, "the number of decimals"))
 
 
 def power(x: Any, exponent: Any) -> Tensor:
@@ -191,9 +196,9 @@ def cast_var(var: Var, dtype: np.dtype) -> Var:
 
 
 def common_dtype(*tensors: Tensor) -> np.dtype:
-    avals = (jax.ShapeDtypeStruct((), x.dtype, weak_type=x.type.weak) for x in tensors)
+    samples = (x.dtype.type(0).item() if x.type.weak else x.dtype for x in tensors)  # Python numbers are weak
     try:
-        return as_dtype(jnp.result_type(*avals))
+        return as_dtype(jnp.result_type(*samples))
     except ValueError as error:
         names = " and ".join(x.dtype.name for x in tensors)
         raise DTypeError(f"{names} have no common type; cast one with `astype`") from error
@@ -206,7 +211,11 @@ def clip(x: Any, min: Any = None, max: Any = None) -> Any:
 
 def cdiv(a: Any, b: Any) -> Any:
     """Division that rounds up."""
-    return floor_divide(a + (b - 1), b) if isinstance(b, int) and b > 0 else -floor_divide(-a, b)
+    if not (is_scalar(a) and is_scalar(b)):
+        return _cdiv(a, b)
+    a, b = (x if isinstance(x, Scalar) else int(x) for x in (a, b))
+    quotient = floor_divide(a + (b - 1), b) if isinstance(b, int) and b > 0 else -floor_divide(-a, b)
+    return int(quotient) if isinstance(a, int) and isinstance(b, int) else quotient
 
 
 def where(condition: Any, x: Any, y: Any) -> Any:

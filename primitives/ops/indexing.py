@@ -9,13 +9,15 @@ import jax
 import numpy as np
 
 from jtile.primitives.checks import checking, is_checking
-from jtile.primitives.errors import DTypeError, ShapeError
+from jtile.primitives.errors import BoxError, DTypeError, ShapeError
+from jtile.primitives.ir import current_scope
 from jtile.primitives.ops import elementwise as ew
 from jtile.primitives.ops.creation import iota
 from jtile.primitives.ops.gather import scatter, scatter_add, take, take_along_axis
 from jtile.primitives.ops.shapes import broadcast_to, flip, rearrange, stride_p
 from jtile.primitives.ops.windows import as_scalar, assemble, view
-from jtile.primitives.scalars.scalar import Scalar, in_scope
+from jtile.primitives.scalars.expr import symbols_of
+from jtile.primitives.scalars.scalar import Scalar, exact, in_scope
 from jtile.primitives.tensor import Tensor, as_shape, as_tensor, static_int
 
 
@@ -43,13 +45,27 @@ def _is_negative(x: Any) -> bool:
     return isinstance(x, int | np.integer) and bool(x < 0)
 
 
+def _position(x: Any, what: str) -> Scalar | int:
+    """Refuses the likes of `t[:-n]`, which NumPy counts from the end, and which here would take nothing."""
+    position = as_scalar(x, what)
+    if isinstance(position, Scalar) and position.value is None and position.bounds[0] < 0:
+        expr = exact(position)
+        never_positive = current_scope().facts.with_nonnegative(symbols_of(expr)).le(expr, 0)
+        if never_positive and str(position).startswith("-"):  # `i - 1` in a short loop means no such thing
+            raise BoxError(
+                f"{what} is {position}, but only a negative constant counts from the end; "
+                "add the axis's extent, as in `t[: t.valid_shape[0] - n]`"
+            )
+    return position
+
+
 def _slice_span(index: slice, x: Tensor, axis: int) -> _Span:
     start: Any
     stop: Any
     size = x.shape[axis]
     step = 1 if index.step is None else static_int(index.step, "a slice's step")
     start, stop = (
-        end if end is None else as_scalar(end, "a slice's bound") for end in (index.start, index.stop)
+        end if end is None else _position(end, "a slice's bound") for end in (index.start, index.stop)
     )
     if step == 0:
         raise ShapeError("a slice's step must not be 0")
@@ -106,7 +122,8 @@ def _select(x: Tensor, index: Any) -> _Selection:
         elif isinstance(item, bool | np.bool_):
             raise DTypeError("a bool is not an index; use `jt.where` to mask")
         else:
-            chosen.spans.append(_Span(x.valid_shape[axis] + item if _is_negative(item) else item, 1))
+            at = _position(item, "an index")
+            chosen.spans.append(_Span(x.valid_shape[axis] + at if _is_negative(at) else at, 1))
     _require_simple_pick(chosen, items)
     return chosen
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from jtile.primitives.operators import Operators
 from jtile.primitives.ops import elementwise as ew
-from jtile.primitives.ops import indexing, reductions, shapes, windows
+from jtile.primitives.ops import gather, indexing, reductions, shapes, sorting, windows
 from jtile.primitives.ops.matmul import matmul
-from jtile.primitives.ops.packing import Packed
+from jtile.primitives.ops.packing import Packed, unpack
 from jtile.primitives.scalars.scalar import Scalar, is_scalar
 from jtile.primitives.tensor import Tensor
 
@@ -29,10 +29,11 @@ def _logic_or_bits(logic: Callable[..., Any], bits: Callable[..., Any]) -> Calla
     return lambda a, b: logic(a, b) if is_scalar(a) and is_scalar(b) else bits(as_operand(a), as_operand(b))
 
 
-_ARITHMETIC = {
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
     **{"add": ew.add, "sub": ew.subtract, "mul": ew.multiply, "truediv": ew.divide, "pow": ew.power},
     **{"floordiv": ew.floor_divide, "mod": ew.remainder, "matmul": matmul, "xor": ew.bitwise_xor},
     **{"lshift": ew.left_shift, "rshift": ew.right_shift},
+    "divmod": lambda a, b: (ew.floor_divide(a, b), ew.remainder(a, b)),
     "and": _logic_or_bits(ew.logical_and, ew.bitwise_and),
     "or": _logic_or_bits(ew.logical_or, ew.bitwise_or),
 }
@@ -48,7 +49,9 @@ _TENSOR_METHODS = {
     "transpose": lambda x, *axes: shapes.transpose(
         x, axes[0] if len(axes) == 1 and axes != (0,) else axes or None
     ),
-    "fill": windows.fill,
+    **{"fill": windows.fill, "take": gather.take, "sort": sorting.sort, "argsort": sorting.argsort},
+    **dict.fromkeys(("round", "__round__"), ew.round),
+    **dict.fromkeys(("ravel", "flatten"), lambda x: shapes.reshape(x, -1)),
     **{name: getattr(shapes, name) for name in ("squeeze", "swapaxes", "broadcast_to")},
     **{name: getattr(reductions, name) for name in ("sum", "prod", "max", "min", "mean", "var", "std")},
     **{name: getattr(reductions, name) for name in ("any", "all", "argmax", "argmin", "cumsum", "cumprod")},
@@ -64,9 +67,17 @@ def _operator(op: Callable[..., Any], reflected: bool = False) -> Callable[[Any,
     return method
 
 
+def _of_unpacked(name: str) -> property:
+    return property(lambda packed: getattr(unpack(packed), name))
+
+
 for _name, _op in (_ARITHMETIC | _COMPARISONS).items():
     setattr(Operators, f"__{_name}__", _operator(_op))
 for _name, _op in _ARITHMETIC.items():
     setattr(Operators, f"__r{_name}__", _operator(_op, reflected=True))
 for _name, _method in _TENSOR_METHODS.items():
     setattr(Tensor, _name, _method)
+# A packed array that a kernel closes over, or makes, acts as its tensor does.
+for _name in (*_TENSOR_METHODS, "valid_shape", "__iter__"):
+    setattr(Packed, _name, _of_unpacked(_name))
+Scalar.astype = ew.astype  # type: ignore[attr-defined]

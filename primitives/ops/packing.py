@@ -15,6 +15,7 @@ import numpy as np
 
 from jtile.primitives.errors import ArgumentError, DTypeError, ShapeError
 from jtile.primitives.ir import Boxed, Op
+from jtile.primitives.operators import Operators
 from jtile.primitives.ops.shapes import moveaxis, reshape, swapaxes
 from jtile.primitives.ops.windows import fill, view
 from jtile.primitives.tensor import Tensor, as_tensor
@@ -67,7 +68,7 @@ unpack_p = Op("unpack", _infer_unpack, _unpack)
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class Packed:
+class Packed(Operators):
     """An array in a packed layout, accepted wherever the array is. `matrix` is its last two sizes."""
 
     data: Any
@@ -85,6 +86,9 @@ class Packed:
     @property
     def dtype(self) -> np.dtype:
         return self.data.dtype
+
+    def __array__(self, *_: Any, **__: Any) -> Any:
+        raise DTypeError(f"NumPy cannot read an array packed as {self.layout!r}; use `jt.unpack`")
 
 
 def pack(x: Any, layout: str = "native") -> Packed:

@@ -14,6 +14,7 @@ from jax.extend import core
 
 from jtile.primitives import compat
 from jtile.primitives.errors import DTypeError, Error, UnsupportedError
+from jtile.primitives.tensor import Tensor
 
 Signature = tuple[tuple[np.dtype, bool], ...]  # each operand's dtype, and whether it is weak
 
@@ -133,6 +134,11 @@ def trace_scalar_fn(fn: Callable[..., Any], name: str, signature: Signature) -> 
     except Error:
         raise
     except (TypeError, ValueError, OverflowError) as error:
+        if str(Tensor) in str(error):
+            raise DTypeError(
+                f"jt.map needs a plain JAX function, but {name} uses a `jt` op, or a tensor or scalar of "
+                "the kernel; pass those values to jt.map as further operands"
+            ) from error
         dtypes = " and ".join(dtype.name for dtype, _ in signature)
         raise DTypeError(f"{name} cannot take {dtypes}: {error}") from error
     jaxpr, consts = compat.open_jaxpr(closed)

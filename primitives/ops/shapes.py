@@ -170,10 +170,14 @@ def swapaxes(x: Any, axis1: int, axis2: int) -> Tensor:
     return rearrange(x, [{a: b, b: a}.get(axis, axis) for axis in range(x.ndim)])
 
 
-def moveaxis(x: Any, source: int, destination: int) -> Tensor:
+def moveaxis(x: Any, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
     x = as_tensor(x)
-    order = list(range(x.ndim))
-    order.insert(as_axis(destination, x.ndim), order.pop(as_axis(source, x.ndim)))
+    sources, places = as_axes(source, x.ndim), as_axes(destination, x.ndim)
+    if len(sources) != len(places):
+        raise ShapeError(f"moveaxis: the axes {source} and their places {destination} differ in number")
+    order = [axis for axis in range(x.ndim) if axis not in sources]
+    for place, axis in sorted(zip(places, sources)):
+        order.insert(place, axis)
     return rearrange(x, order)
 
 

@@ -165,7 +165,7 @@ copy_p = Op("copy", lambda x: x, lambda x: x.data, lambda x: [range(x.ndim)])
 def as_scalar(x: Any, what: str) -> Scalar | int:
     """An int, a scalar, or the one element of a 0-d integer tensor."""
     if is_scalar(x):
-        return x
+        return x if isinstance(x, Scalar) else int(x)  # arithmetic on NumPy's integers would wrap
     if isinstance(x, Tensor | jax.Array | np.ndarray) and x.dtype.kind in "biu" and not x.shape:
         return read(x)
     raise DTypeError(f"{what} must be an int or a Scalar, but got {x!r}; `jt.read` takes one from a tensor")
