@@ -140,3 +140,10 @@ def test_a_donated_array_cannot_be_passed_again():
     update(cache)
     with pytest.raises(jt.ArgumentError, match=r"'cache'.*donated"):
         update(cache)
+
+
+def test_online_softmax_works_outside_a_kernel():
+    scores, values = np.log(np.float32([[1, 3]])), np.float32([[4], [8]])
+    state = jt.softmax_update(jt.softmax_init((1, 1)), scores, values)
+    assert_close(state.result(), [[7]])
+    assert_close(state.logsumexp(), np.log([[4]]))

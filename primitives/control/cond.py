@@ -15,7 +15,7 @@ from jtile.primitives.rewriter import REGION_RULES, Rewriter
 from jtile.primitives.scalars import algebra as al
 from jtile.primitives.scalars.expr import Int
 from jtile.primitives.tensor import as_tensor
-from jtile.primitives.types import ScalarType, Type
+from jtile.primitives.types import ScalarType, Type, integer_range
 
 Branch = Callable[[], Sequence[Var]]
 
@@ -70,7 +70,7 @@ REGION_RULES[cond_p] = _rewrite_cond
 
 
 def adopt_type(var: Var, other: Var) -> Var:
-    """Gives a Python number the dtype of the tensor that it must match, if it is of no lower kind."""
+    """Gives a Python number the dtype of the tensor that it must match, if that dtype can hold it."""
     if not is_weak(var) or isinstance(other.aval, ScalarType) or var.aval.shape != other.aval.shape:
         return var
     tensor = as_tensor(from_var(var))
@@ -79,6 +79,9 @@ def adopt_type(var: Var, other: Var) -> Var:
             tensor.ir if tensor.dtype == other.aval.dtype else (tensor + other.aval.dtype.type(0).item()).ir
         )
     lossy = tensor.dtype.kind == "f" and not jax.dtypes.issubdtype(other.aval.dtype, jax.numpy.floating)
+    if isinstance(var.aval, ScalarType) and isinstance(var.aval.expr, int) and other.aval.dtype.kind in "biu":
+        least, most = integer_range(other.aval.dtype)
+        lossy = not least <= var.aval.expr <= most
     return var if lossy else tensor.astype(other.aval.dtype).ir
 
 

@@ -66,9 +66,13 @@ def _scalar_as_tensor(x: Scalar) -> Tensor:
 def asarray(x: Any, dtype: Any = None) -> Tensor:
     """An array, a number or a nested list of numbers, as a tensor that run-time values can index."""
     if isinstance(x, list | tuple):
-        if not all(isinstance(leaf, numbers.Real | np.generic) for leaf in jax.tree.leaves(x)):
-            raise DTypeError(f"asarray takes lists of numbers only, but got {x!r:.60}; use `jt.stack`")
-        x = np.asarray(x)
+        try:
+            x = np.array(x, as_dtype(np.array(x).dtype if dtype is None else dtype))
+        except (TypeError, ValueError, OverflowError) as error:
+            raise DTypeError(
+                f"asarray takes equally long lists of numbers that fit their type, but got {x!r:.60}; "
+                "`jt.stack` joins tensors"
+            ) from error
     return as_tensor(x) if dtype is None else as_tensor(x).astype(dtype)
 
 

@@ -43,7 +43,10 @@ def concatenate(tensors: Sequence[Any], axis: int = 0) -> Tensor:
 
 
 def stack(tensors: Sequence[Any], axis: int = 0) -> Tensor:
-    return concatenate([expand_dims(x, axis) for x in tensors], axis)
+    parts = [as_tensor(x) for x in tensors]
+    if len({x.shape for x in parts}) != 1:
+        raise ShapeError(f"stack needs tensors of one shape, but got {[x.shape for x in parts]}")
+    return concatenate([expand_dims(x, axis) for x in parts], axis)
 
 
 def split(x: Any, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:

@@ -57,6 +57,7 @@ topk_p = Op(
 
 def topk(x: Any, k: int, axis: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
     """The `k` best valid elements along `axis`, best first, and their int32 indices in `x`."""
+    axis = static_int(axis, "an axis")
     results = topk_p(moveaxis(x, axis, -1).ir, k=static_int(k, "topk's k"), largest=bool(largest))
     values, indices = (moveaxis(Tensor(var), -1, axis) for var in results)
     return values, indices
