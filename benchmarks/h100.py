@@ -11,7 +11,7 @@ from benchmarks.goals import Goal, faster, within
 from benchmarks.harness import Row, Workload, uniform, xla
 from benchmarks.rows import attention, gate, matmul
 
-NEAR_COPY = within(1 / 0.85, "copy")
+NEAR_COPY = within(1.18, "copy")  # 85% of its bandwidth
 
 
 def beside_a_copy(build, *args):

@@ -27,7 +27,7 @@ from jtile.primitives.ir import Boxed, Eqn, Region
 
 _HEIGHT = _DEPTH = 64  # of one `wgmma` step
 _STRIP = 8  # the rows that pass through registers at once
-_STAGES, _STAGE_BYTES = 4, 96 << 10  # the most steps, and bytes, of operands in shared memory at once
+_STAGES = 4  # the most steps whose operands are in shared memory at once
 
 
 class Source(NamedTuple):
@@ -172,8 +172,7 @@ def tensor_core_matmul(
     shape, (left, right), row_axes = result.type.shape, (var.aval for var in eqn.invars), _row_axes(eqn)
     row_sizes, last = [shape[axis] for axis in row_axes], len(shape) - 1
     depth, width = ix.least(a.box[-1], b.box[-2]), 64 if shape[-1] <= 64 else 128
-    affordable = (eqn.hints.stage_bytes or _STAGE_BYTES) // ((_HEIGHT + width) * _DEPTH * left.dtype.itemsize)
-    stages = max(min(eqn.hints.buffers or _STAGES, _STAGES, affordable, ix.cdiv(left.shape[-1], _DEPTH)), 1)
+    stages = max(min(eqn.hints.buffers or _STAGES, _STAGES, ix.cdiv(left.shape[-1], _DEPTH)), 1)
     # The rows up to the last valid one, or none if an axis is empty.
     height = ix.add(ix.ravel([ix.add(box[axis], -1) for axis in row_axes], row_sizes), 1)
     for axis in row_axes:
