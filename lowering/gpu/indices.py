@@ -70,6 +70,10 @@ def least(a: Any, b: Any) -> Any:
     return min(a, b) if isinstance(a, int) and isinstance(b, int) else lax.min(like(a, b), like(b, a))
 
 
+def greatest(a: Any, b: Any) -> Any:
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else lax.max(like(a, b), like(b, a))
+
+
 def both(*masks: Any) -> Any:
     if any(mask is False for mask in masks):
         return False

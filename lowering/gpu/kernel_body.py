@@ -14,13 +14,13 @@ from jax.experimental import pallas as pl
 
 from jtile.lowering.buffers import overwritten, updates
 from jtile.lowering.evaluate import Evaluator, as_int64, escaping, tensor_results
-from jtile.lowering.gpu import arithmetic, device, lazy_ops, reductions
+from jtile.lowering.gpu import device, lazy_ops, reductions
 from jtile.lowering.gpu import indices as ix
 from jtile.lowering.gpu.block import Block
 from jtile.lowering.gpu.division import ATOMIC_TYPES
 from jtile.lowering.gpu.indices import Index
 from jtile.lowering.gpu.matmul import Source, exact_matmul, operand_matrices, tensor_core_matmul
-from jtile.lowering.gpu.tiles import Memory
+from jtile.lowering.gpu.tiles import Memory, Store
 from jtile.lowering.grid import GridAxis
 from jtile.primitives.control.loop import counter_of
 from jtile.primitives.errors import at_line
@@ -141,13 +141,11 @@ class KernelBody(Evaluator):
         if target in tile.reads:
             tile = self.block.stored(tile, src.aval, box)
         # Other blocks of the grid may add to the same place.
-        atomic = bool(eqn.params["add"] and self.grid and not target.slot and dst.aval.dtype in ATOMIC_TYPES)
+        shared = self.grid and not target.slot and dst.aval.dtype in ATOMIC_TYPES
+        how: Store = "set" if not eqn.params["add"] else "add atomically" if shared else "add"
 
         def visit(index: Index, inside: Any) -> None:
-            place, values = tuple(map(ix.add, index, starts)), tile.at(index)
-            if eqn.params["add"] and not atomic:
-                values = arithmetic.add(target.at(place), values, dst.aval.dtype)
-            target.store(place, values, inside, atomic)
+            target.store(tuple(map(ix.add, index, starts)), tile.at(index), inside, how)
 
         self.block.sweep(tuple(map(min, src.aval.shape, dst.aval.shape)), box, visit)
         self.bind(eqn.outvars, [target])

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from jtile.lowering.gpu import arithmetic, device
+from jtile.lowering.gpu import device
 from jtile.lowering.gpu import indices as ix
 from jtile.lowering.gpu.arithmetic import carrier, cast, narrowed
 from jtile.lowering.gpu.block import ONE_LANE, Block, Vector, as_index
@@ -155,10 +155,10 @@ def _scatter(
         def visit(index: Index, inside: Any) -> None:
             source = ix.replaced(index, axis, position)
             place = block.index(places.data.at(unbroadcast(source, narrow)))
-            target, values = ix.replaced(index, axis, place), src.data.at(source)
-            if add:
-                values = arithmetic.add(result.at(target), values, result.type.dtype)
-            result.store(target, values, ix.both(inside, ix.within(place, dst.box[axis])))
+            wanted = ix.both(inside, ix.within(place, dst.box[axis]))
+            result.store(
+                ix.replaced(index, axis, place), src.data.at(source), wanted, "add" if add else "set"
+            )
 
         block.sweep(ix.replaced(wide, axis, 1), ix.replaced(tuple(box), axis, 1), visit)
 

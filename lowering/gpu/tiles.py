@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
-from jax import lax
 
 from jtile.lowering.gpu import device
 from jtile.lowering.gpu import indices as ix
-from jtile.lowering.gpu.arithmetic import carrier, cast, widened
+from jtile.lowering.gpu.arithmetic import add, carrier, cast, widened
 from jtile.lowering.gpu.indices import Index
 from jtile.lowering.gpu.scratch import Slot
 from jtile.primitives.types import TensorType
 
 # What has been computed at one place of a kernel, so that a shared operand is computed once.
 Seen = dict[Any, tuple[Index, Any]]
+Store = Literal["set", "add", "add atomically"]
 
 
 class Tile:
@@ -62,21 +62,25 @@ class Memory(Tile):
         return Memory(self.ref, self.type, base, self.slot)
 
     def load(self, index: Index) -> Any:
-        place, last = ix.ravel(index, self.type.shape), self.type.size - 1
-        if last < 0:
+        if not self.type.size:
             return undefined(self.type.dtype).at(index)
-        if isinstance(place, int):
-            place = min(max(place, 0), last)
-        else:
-            place = lax.min(lax.max(place, ix.like(0, place)), ix.like(last, place))
-        stored = device.gather(self.ref, ix.traced(ix.add(self.base, place)))
+        return self._read(self._address(ix.ravel(index, self.type.shape)))
+
+    def _address(self, place: Any) -> Any:
+        """Where in the Ref the element at `place` lies, or else the nearest one."""
+        return ix.traced(ix.add(self.base, ix.least(ix.greatest(place, 0), self.type.size - 1)))
+
+    def _read(self, places: Any) -> Any:
+        stored = device.gather(self.ref, places)
         return device.bitcast(stored, carrier(self.type.dtype)) if self.slot else widened(stored)
 
-    def store(self, index: Index, values: Any, mask: Any, add: bool = False) -> None:
-        """Writes where `mask` is set, or adds atomically. It is a vector, unless `index` has one."""
+    def store(self, index: Index, values: Any, mask: Any, how: Store = "set") -> None:
+        """Writes where `mask` is set. It is a vector, unless `index` has one."""
         place = ix.ravel(index, self.type.shape)
-        mask = ix.both(mask, ix.within(place, self.type.size))
-        if mask is False:
+        if (mask := ix.both(mask, ix.within(place, self.type.size))) is False:
             return
-        places, values = ix.spread(ix.choose(mask, ix.traced(ix.add(self.base, place)), -1), values)
-        device.scatter(self.ref, places, (device.bitcast if self.slot else cast)(values, self.ref.dtype), add)
+        places, mask, values = ix.spread(self._address(place), mask, values)
+        if how == "add":
+            values = add(self._read(places), values, self.type.dtype)
+        stored = (device.bitcast if self.slot else cast)(values, self.ref.dtype)
+        device.scatter(self.ref, ix.choose(mask, places, -1), stored, how == "add atomically")

@@ -6,7 +6,6 @@ import importlib.util
 import os
 import re
 import tempfile
-from pathlib import Path
 from unittest import mock
 
 import jax
@@ -18,7 +17,7 @@ from jtile.lowering.backends import choose_backend
 from jtile.lowering.pipeline import stages
 
 ON_HARDWARE = jax.default_backend() == "gpu"
-HAS_COMPILER = importlib.util.find_spec("jax_cuda13_plugin") is not None
+COMPILES_OFFLINE = not ON_HARDWARE and importlib.util.find_spec("jax_cuda13_plugin") is not None
 H100 = """
     platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3" dnn_version_info { major: 9 }
     gpu_device_info {
@@ -39,24 +38,37 @@ def on_an_h100():
     return jax.NamedSharding(jax.sharding.Mesh(devices, ("device",)), jax.P())
 
 
-def compile_for_hopper(function, *args):
-    """The StableHLO of `function` for CUDA. If the compiler is installed, it must spill nothing."""
-    offline = HAS_COMPILER and not ON_HARDWARE
-    where = on_an_h100() if offline else None
+def lowered_for_cuda(function, *args):
+    where = on_an_h100() if COMPILES_OFFLINE else None
     types = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x), sharding=where), args
     )
     with jax.disable_jit(False):
         staged = jax.jit(lambda *xs: function(*xs), out_shardings=where)
-        lowered = staged.trace(*types).lower(lowering_platforms=("cuda",))
-    text = lowered.as_text()
-    if offline:
-        with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder):
+        return staged.trace(*types).lower(lowering_platforms=("cuda",))
+
+
+def assembler_report(lowered):
+    """What `ptxas` prints for the kernels that this process has not compiled before."""
+    with tempfile.TemporaryFile("w+") as report, mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTXAS="1"):
+        stdout = os.dup(1)
+        os.dup2(report.fileno(), 1)
+        try:
             lowered.compile()
-            reports = "".join(path.read_text() for path in Path(folder).glob("*ptxas*"))
-        spills = re.findall(r"(\d+) bytes spill stores", reports)
-        assert set(spills) <= {"0"} and reports.count("for 'sm_90a'") == len(spills), reports
-    return text
+        finally:
+            os.dup2(stdout, 1)
+            os.close(stdout)
+        report.seek(0)
+        return report.read()
+
+
+def compile_for_hopper(function, *args):
+    """The StableHLO of `function` for CUDA. If the compiler is installed, it must spill nothing."""
+    lowered = lowered_for_cuda(function, *args)
+    if COMPILES_OFFLINE:
+        report = assembler_report(lowered)
+        assert set(re.findall(r"(\d+) bytes spill", report)) <= {"0"}, report
+    return lowered.as_text()
 
 
 def identity_of(program):

@@ -47,3 +47,8 @@ def test_the_gate_score_at_full_size_leaves_xla_no_work():
 def test_a_narrow_twin_of_each_batched_case(kernel, case):
     _, m, k, _, *rest = case
     matmuls.test_batched_case(kernel, (2, m, min(k, 320), 128, *rest))
+
+
+def test_adding_to_a_single_element(kernel):
+    doubled = kernel(lambda x, n: jt.loop(0, n, lambda i, x: x.at[i // 2].add(x[i // 2]), x))
+    assert doubled(jnp.ones(3), 3).tolist() == [4, 2, 1]

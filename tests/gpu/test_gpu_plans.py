@@ -6,7 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from gpu.checks import HAS_COMPILER, ON_HARDWARE, compile_for_hopper, xla_work
+from gpu.checks import (
+    COMPILES_OFFLINE,
+    ON_HARDWARE,
+    assembler_report,
+    compile_for_hopper,
+    lowered_for_cuda,
+    xla_work,
+)
 from support import assert_close, f64, uniform
 
 import jtile as jt
@@ -19,13 +26,14 @@ def array(*shape, dtype=jnp.bfloat16):
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
-@pytest.mark.skipif(not (HAS_COMPILER or ON_HARDWARE), reason="no cubins without the extra `cuda-compiler`")
+@pytest.mark.skipif(not COMPILES_OFFLINE, reason="no cubins here; `make gpu-checks` installs the compiler")
 def test_the_compiler_takes_a_kernel_with_any_name():
     def add_one(x):
         return x + 1
 
     add_one.__name__ = 'a "strange" name\n/ü'
-    assert "mosaic_gpu" in compile_for_hopper(jt.kernel(add_one, backend="gpu"), array(300))
+    report = assembler_report(lowered_for_cuda(jt.kernel(add_one, backend="gpu"), array(300)))
+    assert "for 'sm_90a'" in report and "0 bytes spill stores" in report
 
 
 def test_an_array_of_over_2_to_the_31_elements_compiles():
