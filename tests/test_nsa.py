@@ -109,6 +109,7 @@ def test_any_config_on_a_ragged_batch(config, heads, groups):
     case.check_decode(case.caches(5), 3)
 
 
+@pytest.mark.slow
 def test_bfloat16():
     case = Case([200], SMALL, 16, 1, (192, 128), "bfloat16")
     case.check_prefill(case.prefill(), 1e-2)
@@ -138,7 +139,8 @@ def test_a_later_token_never_changes_an_earlier_output():
 
 
 @pytest.mark.parametrize(
-    ("backend", "dtype"), [("cpu", "float32"), ("cpu", "bfloat16"), ("interpret", "float32")]
+    ("backend", "dtype"),
+    [("cpu", "float32"), ("cpu", "bfloat16"), pytest.param("interpret", "float32", marks=pytest.mark.slow)],
 )
 def test_gradients(backend, dtype):
     # One sequence in one group is the case whose tiles add to private accumulators.
@@ -200,7 +202,7 @@ def test_compress_gradients():
         assert_close(2 * (f64(gradient) * step).sum(), ((above - below) * d_out).sum(), 1e-4)
 
 
-@pytest.mark.parametrize("tokens", [1, 10])
+@pytest.mark.parametrize("tokens", [1, pytest.param(10, marks=pytest.mark.slow)])
 def test_decoding_step_by_step_equals_prefill(tokens):
     case, weights = Case([120, 120]), [compressor(24, SMALL), compressor(16, SMALL, 3)]
     raw = case.branches[1][0][:, ::-1], case.branches[2][1][:, ::-1]

@@ -55,6 +55,7 @@ def test_decoding_after_ragged_prompts_equals_the_whole():
     assert np.isnan(beyond[0]).all() and np.isfinite(beyond[1]).all()
 
 
+@pytest.mark.slow
 def test_every_parameter_has_a_gradient():
     gradients = nnx.jit(nnx.grad(lambda layer: (whole_sequences(layer) ** 2).sum()))(make_layer())
     assert len(leaves := jax.tree.leaves(gradients)) == 11

@@ -55,8 +55,8 @@ def causal(source: Contiguous | Paged, window: int | None = None) -> Branch:
 
 
 class Chunk(NamedTuple):
-    index: jt.Scalar
-    start: jt.Scalar
+    number: jt.Scalar  # among all the source's chunks
+    start: jt.Scalar  # the row of its first key
     k: jt.Tensor
     v: jt.Tensor
     is_plain: Any  # whether all rows of the tile see all of it
@@ -79,15 +79,15 @@ def fold(tile: Tile, branch: Branch, step: Callable[[Chunk, Any], Any], init: An
         count, block = jt.cdiv(end, size) - first // size, lambda n: first // size + n
 
     def trip(n: jt.Scalar, carry: Any) -> Any:
-        index = block(n)
-        start, stop = jt.maximum(index * size, first), jt.minimum((index + 1) * size, end)
+        number = block(n)
+        start, stop = jt.maximum(number * size, first), jt.minimum((number + 1) * size, end)
         k, v = source.rows(tile.sequence, tile.group, start, size, stop - start)
         if tile.tokens == 1:
-            return step(Chunk(index, start, k, v, True, None), carry)
+            return step(Chunk(number, start, k, v, True, None), carry)
         lower, upper = branch.span(tile.sequence, tile.positions(tile.queries.heads))
         keys = jt.arange(size)[None] + start
         is_plain = (start >= shared_first) & (stop <= shared_end)
-        return step(Chunk(index, start, k, v, is_plain, (keys >= lower) & (keys < upper)), carry)
+        return step(Chunk(number, start, k, v, is_plain, (keys >= lower) & (keys < upper)), carry)
 
     count = jt.where(tile.count > 0, count, 0)
     share = jt.cdiv(count, tile.parts)
@@ -120,7 +120,7 @@ def attend(queries: Queries, branch: Branch, *, keep_scores: bool = False) -> At
         def step(chunk: Chunk, carry: Any) -> Any:
             def update(scores: jt.Tensor, v: jt.Tensor) -> Any:
                 state, kept = carry
-                kept = tile.store(kept, scores, chunk.index) if keep_scores else None
+                kept = tile.store(kept, scores, chunk.number) if keep_scores else None
                 return jt.softmax_update(state, scores, v), kept
 
             def on_edge() -> Any:

@@ -24,15 +24,12 @@ class _Problem:
     config: Config
 
     def compressed(self) -> core.Branch:
-        return core.Branch(
-            self.sources[0], lambda _, position: (0, self.config.compressed_rows(position + 1))
-        )
+        rows = self.config.compressed_rows
+        return core.Branch(self.sources[0], lambda _, position: (0, rows(position + 1)))
 
     def selected(self, chosen: jt.Tensor) -> core.Branch:
-        blocks, reach = (
-            attended_blocks(chosen, self.config),
-            self.config.select_count * self.config.select_block,
-        )
+        blocks = attended_blocks(chosen, self.config)
+        reach = self.config.select_count * blocks.size
         return dataclasses.replace(core.causal(self.sources[1]), blocks=blocks, reach=reach)
 
     def window(self) -> core.Branch:
@@ -63,13 +60,10 @@ def _prefill_problem(q: Any, gates: Any, lengths: Any, config: Config, scale: An
             raise jt.DTypeError(
                 f"{name} must be a pair (k, v), but got {pair!r:.60}; for caches use `decode`"
             )
-    problem = _problem(
-        q, [Contiguous(*pairs[name]) for name in BRANCHES], gates, lengths, config, scale, False
-    )
+    sources = [Contiguous(*pairs[name]) for name in BRANCHES]
+    problem = _problem(q, sources, gates, lengths, config, scale, decoding=False)
     tokens = q.shape[1]
-    for name, source, rows in zip(
-        BRANCHES, problem.sources, (config.compressed_rows(tokens), tokens, tokens)
-    ):
+    for name, source, rows in zip(BRANCHES, sources, (config.compressed_rows(tokens), tokens, tokens)):
         if source.capacity < rows:
             raise jt.ShapeError(f"{tokens} tokens need {rows} rows of {name} keys, but got {source.k.shape}")
     return problem
@@ -82,11 +76,8 @@ def _forward(problem: _Problem) -> tuple[jt.Tensor, _Forward]:
     keep_scores = queries.decoding and tokens <= queries.tile_tokens
     compressed = core.attend(queries, problem.compressed(), keep_scores=keep_scores)
     chosen = select(queries, problem.compressed(), compressed, problem.config)
-    branches = (
-        compressed,
-        core.attend(queries, problem.selected(chosen)),
-        core.attend(queries, problem.window()),
-    )
+    selected = core.attend(queries, problem.selected(chosen))
+    branches = compressed, selected, core.attend(queries, problem.window())
 
     gates = [queries.present(problem.gate(n).astype(accumulator(q))) for n in range(3)]
     out = sum(gate * branch.out for gate, branch in zip(gates, branches))
@@ -95,12 +86,9 @@ def _forward(problem: _Problem) -> tuple[jt.Tensor, _Forward]:
 
 def _gradients(forward: _Forward, d_out: jt.Tensor, **arguments: Any) -> dict[str, Any]:
     problem = _prefill_problem(**arguments)
-    queries, branches = (
-        problem.queries,
-        (problem.compressed(), problem.selected(forward.chosen), problem.window()),
-    )
+    branches = problem.compressed(), problem.selected(forward.chosen), problem.window()
     parts = [
-        core.backpropagate(queries, branch, attended, d_out, problem.gate(n))
+        core.backpropagate(problem.queries, branch, attended, d_out, problem.gate(n))
         for n, (branch, attended) in enumerate(zip(branches, forward.branches))
     ]
     return {
@@ -146,4 +134,5 @@ def decode(
     scale: float | None = None,
 ) -> Any:
     """NSA for `q [B, s, H, D]`, the last `s` of each sequence's `lengths` tokens, which the caches hold."""
-    return _forward(_problem(q, (compressed, selected, window), gates, lengths, config, scale, True))[0]
+    caches = compressed, selected, window
+    return _forward(_problem(q, caches, gates, lengths, config, scale, decoding=True))[0]

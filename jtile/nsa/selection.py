@@ -72,7 +72,7 @@ def select(queries: Queries, compressed: core.Branch, attended: core.Attended, c
             if attended.scores is None:
                 scores = chunk.masked(core.score(queries, q, chunk.k))
             else:
-                kept = tile.load(attended.scores[chunk.index])
+                kept = tile.load(attended.scores[chunk.number])
                 scores = jt.view(kept, kept.shape, (0, 0), valid=(None, chunk.k.valid_shape[0]))
             p = core.probabilities(scores, logsumexp).reshape(tile.tokens, queries.heads, -1)
             return jt.assemble(total, jt.sum(p, 1, keepdims=True), (0, 0, chunk.start))
