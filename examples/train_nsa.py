@@ -109,6 +109,10 @@ def generate(model, prompt, count):
     return generated
 
 
+def show(title, tokens):
+    print(f"\n--- {title} ---\n{bytes(tokens).decode(errors='replace')}", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, help="the file to learn from")
@@ -134,12 +138,9 @@ def main():
     losses = [evaluate(model, batch) for _, batch in zip(range(10), batches(held_out, length))]
     print(f"held out: {np.mean(losses):.2f} bits per byte")
 
-    prompt = held_out[: length // 2]
-    for title, tokens in (
-        ("the prompt's end", prompt[-200:].tolist()),
-        ("generated", generate(model, prompt, count)),
-    ):
-        print(f"\n--- {title} ---\n{bytes(tokens).decode(errors='replace')}")
+    prompt = held_out[-length // 2 :]
+    show("the prompt's end", prompt[-200:].tolist())
+    show("generated", generate(model, prompt, count))
 
 
 if __name__ == "__main__":
