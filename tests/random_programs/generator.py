@@ -25,6 +25,10 @@ def generate(seed, *, smooth=False, without=(), statements=None):
     return generator.finish(seed)
 
 
+def _free(nbytes):
+    return 0.0
+
+
 class _Generator(Writer):
     STRUCTURES = (
         ("loop", 16),
@@ -59,7 +63,11 @@ class _Generator(Writer):
         costs = {"thread_time": self.one_of(0.5, 5.0, 50.0, 500.0), "workers": self.one_of(2, 2, 3, 8)}
         costs["launch_time"] = self.one_of(0.0, 20.0, 1000.0)
         source = f"def program({', '.join(self.parameters)}):\n{body}\n"
-        return Case(seed, source, self.parameters, costs if self.chance(0.6) else {})
+        adjusted = self.chance(0.6)
+        costs["cache_bytes"] = self.one_of(16, 16, 256, 1 << 20)
+        if self.chance(0.5):
+            costs["private_time"] = _free
+        return Case(seed, source, self.parameters, costs if adjusted else {})
 
     def statements(self, count):
         for _ in range(count):
