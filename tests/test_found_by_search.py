@@ -33,3 +33,19 @@ def test_a_loop_that_counts_down_from_a_long_expression_stays_above_zero(kernel)
     x = np.arange(6, dtype=np.float32)
     for n in 3, 20, 50:
         assert run(x, n).tolist() == sum(x[i : i + 2] for i in range(start(np.where, n), -1, -2)).tolist()
+
+
+def test_blocking_for_the_cache_beside_a_fused_group_with_a_view_inside():
+    @jt.kernel
+    def run(x, w, n):
+        def trip(i, total):
+            large = jt.sum(jt.exp(x + i), 0, keepdims=True)
+            with jt.fuse():
+                small = (w * i) @ w
+                return total + large + jt.fill(jt.view(small, (1, 1), (i, 0)) @ w[:1, :1])
+
+        with jt.fuse():
+            return jt.loop(0, n, trip, jt.zeros((1, 1024)), parallel=False)
+
+    expected = 1024 * (1 + np.e) + 4
+    np.testing.assert_allclose(run(np.zeros((1024, 1024), "f4"), np.ones((4, 4), "f4"), 2), expected, 1e-4)

@@ -67,7 +67,10 @@ class _Blocker(Rewriter):
                     loops = TileLoops(*tiled, self)
                     self.vars.update(zip(tiled[0].outputs, loops.emit(loops.buffers())))
             else:
-                self.emit_all(group.ops)
+                for eqn in group.ops:  # one may read a view of an earlier one's result
+                    emit_ready_views()
+                    self.emit_all([eqn])
+                    done.add(eqn)
             done.update(group.ops)
         emit_ready_views()
         return [self.var(var) for var in region.outvars]
