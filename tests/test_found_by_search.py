@@ -1,6 +1,8 @@
 """Programs on which the search of `random_programs` once found a fault, cut down."""
 
+import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jtile as jt
 
@@ -49,3 +51,12 @@ def test_blocking_for_the_cache_beside_a_fused_group_with_a_view_inside():
 
     expected = 1024 * (1 + np.e) + 4
     np.testing.assert_allclose(run(np.zeros((1024, 1024), "f4"), np.ones((4, 4), "f4"), 2), expected, 1e-4)
+
+
+@pytest.mark.parametrize("width", [17, 257])
+def test_a_tail_of_one_narrow_element_leaves_the_next_row_alone(width):
+    @jt.kernel
+    def run(row):
+        return jt.loop(0, 2, lambda i, x: x.at[::2].set(row), jt.ones((8, width), row.dtype))
+
+    assert (np.asarray(run(np.full(width, 3, jnp.bfloat16))) == np.tile([[3], [1]], (4, 1))).all()

@@ -46,13 +46,24 @@ def store(builder: Builder, x: Value, pointer: Value, offsets: Sequence[int], co
         if isinstance(known(count), int) and not builder.target.has_avx512:
             builder.store(builder.shuffle(x, None, used), pointer)
         else:
-            builder.store(x, pointer, _mask(builder, count, x.lanes))
+            _store_run(builder, x, pointer, count)
     elif builder.target.has_avx512 and _is_static(count) and 0 <= min(used) < max(used) < MAX_SPAN * x.lanes:
         places = range(1 << max(used).bit_length())
         spread = builder.shuffle(x, None, [used.index(place) if place in used else 0 for place in places])
         builder.store(spread, pointer, builder.constant(I1.of(len(places)), [p in used for p in places]))
     else:
         builder.store(x, _pointers(builder, x.type, pointer, offsets), _mask(builder, count, x.lanes))
+
+
+def _store_run(builder: Builder, x: Value, pointer: Value, count: Int | None) -> None:
+    """LLVM turns a masked store of one truncated integer into a store too wide, so it never sees one."""
+    if count is None or x.type.is_float or x.lanes == 1:
+        return builder.store(x, pointer, _mask(builder, count, x.lanes))
+    builder.branch(
+        builder.compare("==", count, 1),
+        lambda: builder.store(builder.extract(x, 0), pointer),
+        lambda: builder.store(x, pointer, _mask(builder, count, x.lanes)),
+    )
 
 
 def _is_static(count: Int | None) -> bool:
