@@ -22,7 +22,7 @@ from jtile.lowering.transforms.jvp import jvp_program
 from jtile.lowering.transforms.residuals import Linearisation, linearise
 from jtile.lowering.transforms.vjp import vjp_program
 from jtile.primitives.ir import Region
-from jtile.primitives.ops.reductions import is_float
+from jtile.primitives.types import is_float
 from jtile.sharding import result_types, varying_alike
 
 # Operands: a kernel's operands, results and residuals, and then the tangents. Params: `linear`, a

@@ -15,6 +15,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jtile.primitives.errors import DTypeError, ShapeError
 from jtile.primitives.ops.elementwise import astype
+from jtile.primitives.types import is_float
 
 Arguments = dict[str, Any]
 
@@ -59,8 +60,10 @@ class WithGradient:
         def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
             out, residuals = run(forward, jax.tree.unflatten(tree, primals))
             results, out_tree = jax.tree.flatten(out)
-            floats = [n for n, x in enumerate(results) if _is_float(x)]
-            moving = [n for n, x in enumerate(tangents) if not isinstance(x, SymbolicZero) and _is_float(x)]
+            floats = [n for n, x in enumerate(results) if _holds_floats(x)]
+            moving = [
+                n for n, x in enumerate(tangents) if not isinstance(x, SymbolicZero) and _holds_floats(x)
+            ]
 
             def push(known: Any, tangents: Sequence[Any]) -> list[Any]:
                 def partial(*values: Any) -> list[Any]:
@@ -97,8 +100,8 @@ def with_gradient(backward: Callable[..., Arguments]) -> Callable[[Callable[...,
     return functools.partial(WithGradient, backward)
 
 
-def _is_float(x: Any) -> bool:
-    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)
+def _holds_floats(x: Any) -> bool:
+    return hasattr(x, "dtype") and is_float(x.dtype)
 
 
 def _replaced(items: Sequence[Any], places: Sequence[int], values: Sequence[Any]) -> list[Any]:
@@ -112,12 +115,12 @@ def _matched(gradients: Any, arguments: Arguments) -> list[Any]:
     for name, argument in sorted(arguments.items()):
         leaves = jax.tree.leaves(argument)
         given = jax.tree.leaves(gradients.get(name)) if isinstance(gradients, dict) else []
-        shapes, wanted = [jnp.shape(x) for x in given], [x.shape for x in leaves if _is_float(x)]
+        shapes, wanted = [jnp.shape(x) for x in given], [x.shape for x in leaves if _holds_floats(x)]
         if shapes != wanted:
             raise ShapeError(
                 f"the gradients must be a dict whose {name!r} has the shapes {wanted}, but got {shapes}"
             )
-        matched += [astype(given.pop(0), x.dtype) if _is_float(x) else None for x in leaves]
+        matched += [astype(given.pop(0), x.dtype) if _holds_floats(x) else None for x in leaves]
     return matched
 
 

@@ -179,6 +179,10 @@ class Region(core.Jaxpr):
             for region in eqn.regions:
                 yield from region.walk()
 
+    def all_regions(self) -> list[Region]:
+        """This region and those nested in it, at any depth."""
+        return [self, *(region for eqn in self.walk() for region in eqn.regions)]
+
 
 def type_symbols(variables: Iterable[Var]) -> frozenset[Symbol]:
     return symbols_of(tuple(var.aval.ints for var in variables))

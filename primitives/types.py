@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,6 +18,15 @@ Box = tuple[Int, ...]
 
 def short_name(dtype: np.dtype) -> str:
     return dtype.name.replace("float", "f").replace("uint", "u").replace("int", "i")
+
+
+def is_float(dtype: np.dtype) -> bool:
+    return jax.dtypes.issubdtype(dtype, np.floating)
+
+
+def replaced(items: Sequence[Any], axis: int, item: Any) -> tuple[Any, ...]:
+    """A shape, a box or the like, with `item` at `axis`."""
+    return (*items[:axis], item, *items[axis + 1 :])
 
 
 def default_int() -> np.dtype:

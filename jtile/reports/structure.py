@@ -6,8 +6,6 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
 from jtile.lowering.buffers import carry_params
 from jtile.lowering.grid import SCALAR_OPS, SOURCE_OPS
 from jtile.lowering.passes import paths
@@ -21,7 +19,7 @@ from jtile.primitives.ops.windows import fill_p
 from jtile.primitives.rewriter import Rewriter
 from jtile.primitives.scalars import algebra as al
 from jtile.primitives.scalars.expr import Int
-from jtile.primitives.scalars.scalar import scalar_p
+from jtile.primitives.scalars.scalar import index_var
 from jtile.primitives.types import TensorType
 
 
@@ -61,7 +59,7 @@ class Structure:
         self.program = mark_parallel_loops(simplify(traced))
         self.names = dict(zip(self.program.invars, names))
         self.tail_forks = {eqn.line for eqn in lowered.walk() if "tile_paths" in eqn.params}
-        regions = [self.program, *(region for eqn in self.program.walk() for region in eqn.regions)]
+        regions = self.program.all_regions()
         with new_program() as scope:
             scope.names.update({symbol.name: 0 for region in regions for symbol in region.binds})
             self.paths = self._paths(self.program)
@@ -142,9 +140,7 @@ def _group_of_trips(loop: Eqn, rank: int) -> Region:
         for copy in range(rank):
             suppose(al.ge(0, counter), begins if copy == 0 else 0)
             suppose(al.ge(al.add(counter, 1), loop.params["trips"]), ends if copy == rank - 1 else 0)
-            carries = rewriter.inline(
-                body, scalar_p(expr=al.add(start, copy), dtype=np.dtype(np.int64)), *carries
-            )
+            carries = rewriter.inline(body, index_var(al.add(start, copy)), *carries)
         return carries
 
     return build_region([], group)

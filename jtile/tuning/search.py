@@ -19,6 +19,7 @@ from jtile.lowering.grid import FREE_OPS
 from jtile.primitives.errors import UnsupportedError
 from jtile.primitives.hints import Hints
 from jtile.primitives.ir import Eqn, Region
+from jtile.primitives.types import is_float
 from jtile.program import Program
 from jtile.tuning.cache import Choices, TuningCache, fingerprint
 
@@ -78,7 +79,7 @@ def _agrees(results: Any, expected: Any) -> bool:
     """Whether two results differ by no more than the rounding that hints may cause."""
 
     def close(a: Any, b: Any) -> bool:
-        if not jax.dtypes.issubdtype(b.dtype, np.floating):
+        if not is_float(b.dtype):
             return np.array_equal(a, b)
         tolerance = float(jax.dtypes.finfo(b.dtype).eps) ** 0.5
         a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)

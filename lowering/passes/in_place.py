@@ -12,6 +12,7 @@ from jtile.primitives.control.cond import cond_p
 from jtile.primitives.control.launch import launch_p
 from jtile.primitives.ir import Eqn, Region, Var
 from jtile.primitives.ops.windows import copy_p
+from jtile.primitives.types import replaced
 
 
 def protect_buffers(program: Region) -> Region:
@@ -54,6 +55,6 @@ def _with_own_buffers(eqn: Eqn, spare: set[Var], eqns: list[Eqn]) -> Eqn:
         if var not in spare or also_read:
             eqns.append(Eqn(copy_p, [var], [Var(var.aval)], {}))
             eqns[-1].line = eqn.line
-            operands = [*operands[:index], eqns[-1].outvars[0], *operands[index + 1 :]]
+            operands = replaced(operands, index, eqns[-1].outvars[0])
         spare.discard(var)
     return eqn if operands is eqn.invars else eqn.replaced(operands, eqn.outvars)

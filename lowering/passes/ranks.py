@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from jtile.lowering.grid import grid_axes
 from jtile.primitives.control.launch import launch_p
 from jtile.primitives.control.loop import PLAIN_RANKS, build_loop, loop_p
@@ -15,7 +13,7 @@ from jtile.primitives.ops.windows import read_p, window
 from jtile.primitives.rewriter import Rewriter
 from jtile.primitives.scalars import algebra as al
 from jtile.primitives.scalars.expr import Int, bounds
-from jtile.primitives.scalars.scalar import is_wide, scalar_p
+from jtile.primitives.scalars.scalar import index_var, is_wide, scalar_p
 from jtile.primitives.types import ScalarType, integer_range
 
 
@@ -57,7 +55,7 @@ class _Unroller(Rewriter):
         def group(index: Int, *carries: Var) -> Sequence[Var]:
             results: Sequence[Var] = carries
             for copy, body in enumerate([variant] if variant else [eqn.params["body"]] * rank):
-                counter = scalar_p(expr=al.add(start, al.mul(index, rank), copy), dtype=np.dtype(np.int64))
+                counter = index_var(al.add(start, al.mul(index, rank), copy))
                 results = list(map(as_carried, self.inline(body, counter, *results), carries))
             return results
 

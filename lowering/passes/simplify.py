@@ -29,8 +29,7 @@ class _Simplifier(Rewriter):
         self.keep_derivatives = keep_derivatives
         self.made_by: dict[Var, Eqn] = {}
         self.launch: Eqn | None = None  # nothing is shared across a kernel's edge
-        regions = [program, *(region for eqn in program.walk() for region in eqn.regions)]
-        self.overwritten = frozenset().union(*map(overwritten, regions))
+        self.overwritten = frozenset().union(*map(overwritten, program.all_regions()))
         self.idle: dict[Region, dict[int, Var]] = {}
         self.stable_views: set[Var] = set()  # views of memory that nothing assembles into
 

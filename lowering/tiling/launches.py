@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from jtile.lowering.buffers import origins
 from jtile.lowering.grid import SCALAR_OPS, is_independent
 from jtile.lowering.passes.dead_code import remove_dead_code
@@ -22,7 +20,7 @@ from jtile.primitives.errors import at_line
 from jtile.primitives.hints import using_hints
 from jtile.primitives.ir import Eqn, Region, Var, current_scope
 from jtile.primitives.rewriter import Rewriter
-from jtile.primitives.scalars.scalar import scalar_p
+from jtile.primitives.scalars.scalar import index_var, scalar_p
 from jtile.primitives.types import TensorType
 
 _SMALL_BUFFER = 1 << 16  # bytes of a constant that a kernel would rather make than be handed
@@ -154,7 +152,7 @@ class _Former(Rewriter):
         def body(*params: Var) -> list[Var]:
             self._stand_in(in_place, params)
             self.emit_all(eqns)
-            exported = [scalar_p(expr=self.ints(symbol), dtype=np.dtype(np.int64)) for symbol in symbols]
+            exported = [index_var(self.ints(symbol)) for symbol in symbols]
             return [*map(self.var, outputs), *exported]
 
         results = self._launch(groups, buffers, body, threaded=False)

@@ -24,7 +24,7 @@ from jtile.primitives.ops.windows import assemble_p, copy_p, window
 from jtile.primitives.rewriter import Rewriter
 from jtile.primitives.scalars import algebra as al
 from jtile.primitives.scalars.expr import Int
-from jtile.primitives.scalars.scalar import scalar_p
+from jtile.primitives.scalars.scalar import index_var
 from jtile.primitives.tensor import Tensor
 
 _LAZY_RESHAPE = 1024  # a kernel reshapes this many scattered elements faster than it is launched
@@ -137,7 +137,7 @@ class _Preparer(Rewriter):
 
         def lane(number: Int, *carries: Var) -> list[Var]:
             def trip(turn: Int, *inner: Var) -> list[Var]:
-                counter = scalar_p(expr=al.add(al.mul(turn, lanes), number), dtype=np.dtype(np.int64))
+                counter = index_var(al.add(al.mul(turn, lanes), number))
                 return self.inline(loop.params["body"], counter, *inner)
 
             start = [zeros(index) if index in shared else carry for index, carry in enumerate(carries)]

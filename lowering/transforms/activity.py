@@ -11,7 +11,7 @@ from jtile.primitives.control.cond import cond_p
 from jtile.primitives.errors import at_line
 from jtile.primitives.ir import Eqn, Var
 from jtile.primitives.ops.elementwise import map_p
-from jtile.primitives.ops.reductions import is_float
+from jtile.primitives.types import is_float
 
 
 def mark_active(eqns: Sequence[Eqn], active: set[Var]) -> None:

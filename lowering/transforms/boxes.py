@@ -50,7 +50,3 @@ def cast(x: Tensor, dtype: Any) -> Tensor:
 
 def along(ndim: int, axis: int, value: Any, others: Any = 0) -> tuple[Any, ...]:
     return tuple(value if one == axis else others for one in range(ndim))
-
-
-def replaced(items: Sequence[Any], axis: int, item: Any) -> tuple[Any, ...]:
-    return (*items[:axis], item, *items[axis + 1 :])

@@ -20,9 +20,9 @@ from jtile.primitives import compat
 from jtile.primitives.errors import Error, UnsupportedError
 from jtile.primitives.ir import Var
 from jtile.primitives.ops.elementwise import map_p
-from jtile.primitives.ops.reductions import is_float
 from jtile.primitives.ops.scalar_fn import ScalarFn, trace_scalar_fn
 from jtile.primitives.tensor import Tensor
+from jtile.primitives.types import is_float, replaced
 
 
 class Derivative(NamedTuple):
@@ -44,7 +44,7 @@ def pullback(fn: ScalarFn, place: int) -> Derivative | None:
         return None
 
     def pull(cotangent: Any, *xs: Any) -> tuple[Any, Any]:
-        result, back = jax.vjp(lambda x: fn.call(*xs[:place], x, *xs[place + 1 :]), xs[place])
+        result, back = jax.vjp(lambda x: fn.call(*replaced(xs, place, x)), xs[place])
         return result, back(cotangent)[0]
 
     return _derivative(fn, f"{fn.name}_vjp", pull, [fn.result])

@@ -11,7 +11,7 @@ from jtile.lowering.buffers import carry_params
 from jtile.lowering.transforms.activity import active_operands, mark_active
 from jtile.lowering.transforms.boxes import cut, filled
 from jtile.lowering.transforms.elementwise import pushforward
-from jtile.lowering.transforms.programs import build_program, cached, index_var, types_of
+from jtile.lowering.transforms.programs import build_program, cached, types_of
 from jtile.lowering.transforms.residuals import Linearisation, reusing
 from jtile.primitives.control.cond import build_cond, cond_p
 from jtile.primitives.control.loop import build_loop, loop_p
@@ -22,7 +22,9 @@ from jtile.primitives.ops import reductions
 from jtile.primitives.ops.gather import take_along_axis
 from jtile.primitives.ops.shapes import broadcast_to
 from jtile.primitives.rewriter import Rewriter
+from jtile.primitives.scalars.scalar import index_var
 from jtile.primitives.tensor import Tensor
+from jtile.primitives.types import replaced
 
 
 @cached
@@ -121,7 +123,7 @@ def _linear(op: Any, changes: Changes, operands: list[Var], _: list[Var], params
 
 
 def _bilinear(op: Any, changes: Changes, operands: list[Var], _: list[Var], params: dict) -> Tensor:
-    terms = [op(*operands[:place], x, *operands[place + 1 :], **params) for place, x in changes.items()]
+    terms = [op(*replaced(operands, place, x), **params) for place, x in changes.items()]
     return functools.reduce(ew.add, map(Tensor, terms))
 
 

@@ -6,13 +6,9 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from jtile.lowering.passes.dead_code import remove_dead_code
 from jtile.primitives.ir import Region, Var, new_program, type_symbols
 from jtile.primitives.rewriter import renewed
-from jtile.primitives.scalars.expr import Int
-from jtile.primitives.scalars.scalar import scalar_p
 from jtile.primitives.types import ScalarType, Type
 
 Flags = tuple[bool, ...]
@@ -30,11 +26,6 @@ def build_program(types: Sequence[Type], body: Callable[..., Sequence[Var]]) -> 
 
 def types_of(variables: Sequence[Var], chosen: Sequence[bool] | None = None) -> list[Type]:
     return [var.aval for var in (variables if chosen is None else itertools.compress(variables, chosen))]
-
-
-def index_var(index: Int) -> Var:
-    """An expression as the counter that a loop's body takes."""
-    return scalar_p(expr=index, dtype=np.dtype(np.int64))
 
 
 def needed_params(region: Region, results: Sequence[Var]) -> Flags:

@@ -15,7 +15,7 @@ from jtile.primitives.rewriter import REGION_RULES, Rewriter
 from jtile.primitives.scalars import algebra as al
 from jtile.primitives.scalars.expr import Int
 from jtile.primitives.tensor import as_tensor
-from jtile.primitives.types import ScalarType, Type, integer_range
+from jtile.primitives.types import ScalarType, Type, integer_range, is_float
 
 Branch = Callable[[], Sequence[Var]]
 
@@ -78,7 +78,7 @@ def adopt_type(var: Var, other: Var) -> Var:
         return (
             tensor.ir if tensor.dtype == other.aval.dtype else (tensor + other.aval.dtype.type(0).item()).ir
         )
-    lossy = tensor.dtype.kind == "f" and not jax.dtypes.issubdtype(other.aval.dtype, jax.numpy.floating)
+    lossy = tensor.dtype.kind == "f" and not is_float(other.aval.dtype)
     if isinstance(var.aval, ScalarType) and isinstance(var.aval.expr, int) and other.aval.dtype.kind in "biu":
         least, most = integer_range(other.aval.dtype)
         lossy = not least <= var.aval.expr <= most

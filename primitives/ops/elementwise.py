@@ -12,7 +12,7 @@ from jax import lax
 
 from jtile.primitives.control.cond import cond
 from jtile.primitives.errors import DTypeError, ShapeError
-from jtile.primitives.ir import Op, Var
+from jtile.primitives.ir import Op
 from jtile.primitives.ops.boxes import broadcast_boxes, follows_broadcast
 from jtile.primitives.ops.scalar_fn import LIBRARY, ScalarFn, Signature, library_fn, trace_scalar_fn
 from jtile.primitives.ops.shapes import broadcast_to, with_rank
@@ -189,10 +189,6 @@ def astype(x: Any, dtype: Any) -> Tensor:
     if x.dtype == dtype and not x.type.weak:
         return x
     return _configured("astype", x, dtype)
-
-
-def cast_var(var: Var, dtype: np.dtype) -> Var:
-    return var if var.aval.dtype == dtype else astype(Tensor(var), dtype).ir
 
 
 def common_dtype(*tensors: Tensor) -> np.dtype:

@@ -14,7 +14,7 @@ from jtile.primitives.ops.boxes import box_mask, broadcast_boxes, follows_broadc
 from jtile.primitives.ops.creation import iota
 from jtile.primitives.ops.shapes import broadcast_to, expand_dims, rearrange, reshape, squeeze
 from jtile.primitives.tensor import Tensor, as_axis, as_tensor, static_int
-from jtile.primitives.types import TensorType
+from jtile.primitives.types import TensorType, replaced
 
 
 def _require_indices(what: str, x: TensorType, indices: TensorType, axis: int) -> None:
@@ -26,15 +26,11 @@ def _require_indices(what: str, x: TensorType, indices: TensorType, axis: int) -
         )
 
 
-def _replaced(items: tuple[Any, ...], axis: int, item: Any) -> tuple[Any, ...]:
-    return (*items[:axis], item, *items[axis + 1 :])
-
-
 def _infer_gather(x: TensorType, indices: TensorType, default: TensorType, *, axis: int) -> TensorType:
     _require_indices("take", x, indices, axis)
     if default.shape or default.dtype != x.dtype:
         raise ShapeError(f"take: the fill value must be a single {x.dtype}, but got {default}")
-    shapes, boxes = [_replaced(x.shape, axis, 1), indices.shape], [_replaced(x.valid, axis, 1), indices.valid]
+    shapes, boxes = [replaced(x.shape, axis, 1), indices.shape], [replaced(x.valid, axis, 1), indices.valid]
     shape, valid = broadcast_boxes(f"take along axis {axis} of {x.shape}", shapes, boxes)
     return TensorType(shape, x.dtype, valid)
 
@@ -42,14 +38,14 @@ def _infer_gather(x: TensorType, indices: TensorType, default: TensorType, *, ax
 def _gather(x: Boxed, indices: Boxed, default: Boxed, *, axis: int) -> Any:
     at = indices.data.astype(np.int64)
     inside = (at >= 0) & (at < x.box[axis])
-    data = x.data if x.data.shape[axis] else jnp.zeros(_replaced(x.data.shape, axis, 1), x.data.dtype)
+    data = x.data if x.data.shape[axis] else jnp.zeros(replaced(x.data.shape, axis, 1), x.data.dtype)
     return jnp.where(inside, jnp.take_along_axis(data, jnp.where(inside, at, 0), axis), default.data)
 
 
 def _gather_follows(x: TensorType, indices: TensorType, default: TensorType, *, axis: int) -> list[Any]:
-    shape = np.broadcast_shapes(_replaced(x.shape, axis, 1), indices.shape)
+    shape = np.broadcast_shapes(replaced(x.shape, axis, 1), indices.shape)
     return [
-        _replaced(tuple(follows_broadcast(x.shape, shape)), axis, None),
+        replaced(follows_broadcast(x.shape, shape), axis, None),
         follows_broadcast(indices.shape, shape),
         [],
     ]
@@ -63,7 +59,7 @@ def _infer_scatter(
     dst: TensorType, indices: TensorType, src: TensorType, *, axis: int, add: bool
 ) -> TensorType:
     _require_indices("scatter", dst, indices, axis)
-    fits = src.ndim == dst.ndim and _replaced(src.shape, axis, 0) == _replaced(dst.shape, axis, 0)
+    fits = src.ndim == dst.ndim and replaced(src.shape, axis, 0) == replaced(dst.shape, axis, 0)
     if not fits or any(size not in (1, to) for size, to in zip(indices.shape, src.shape)):
         raise ShapeError(
             f"scatter: updates {src.shape} at indices {indices.shape} do not fit axis {axis} of {dst.shape}"
@@ -96,7 +92,7 @@ def _scatter_follows(
     dst: TensorType, indices: TensorType, src: TensorType, *, axis: int, add: bool
 ) -> list[Any]:
     others = follows_except(dst.ndim, axis)
-    return [others, _replaced(tuple(follows_broadcast(indices.shape, src.shape)), axis, None), others]
+    return [others, replaced(follows_broadcast(indices.shape, src.shape), axis, None), others]
 
 
 # Writes `src[..., j, ...]` to `dst[..., indices[..., j, ...], ...]` in order of `j`, wherever both are valid.
@@ -126,7 +122,7 @@ def _scattered(dst: Any, indices: Any, updates: Any, axis: int, add: bool) -> Te
     if indices.ndim == 1:
         indices = rearrange(indices, [0 if one == axis else None for one in range(dst.ndim)])
     _require_indices("scatter", dst.type, indices.type, axis)
-    src = broadcast_to(as_tensor(updates).astype(dst.dtype), _replaced(dst.shape, axis, indices.shape[axis]))
+    src = broadcast_to(as_tensor(updates).astype(dst.dtype), replaced(dst.shape, axis, indices.shape[axis]))
     return Tensor(scatter_p(dst.ir, indices.ir, src.ir, axis=axis, add=add))
 
 

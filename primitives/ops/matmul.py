@@ -13,10 +13,9 @@ from jtile.primitives.errors import ArgumentError, DTypeError, ShapeError
 from jtile.primitives.ir import Boxed, Op
 from jtile.primitives.ops.boxes import broadcast_boxes, follows_broadcast, least, masked
 from jtile.primitives.ops.elementwise import common_dtype
-from jtile.primitives.ops.reductions import is_float
 from jtile.primitives.ops.shapes import expand_dims, squeeze, swapaxes, with_rank
 from jtile.primitives.tensor import Tensor, as_tensor
-from jtile.primitives.types import TensorType
+from jtile.primitives.types import TensorType, is_float
 
 # The other spellings are `lax.Precision`'s. Only a GPU makes use of a lowered precision.
 _PRECISIONS: dict[Any, str] = {

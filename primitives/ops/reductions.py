@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -19,16 +18,12 @@ from jtile.primitives.ops.boxes import follows_except, masked
 from jtile.primitives.ops.creation import iota
 from jtile.primitives.ops.shapes import reshape, squeeze
 from jtile.primitives.tensor import Tensor, as_axes, as_axis, as_dtype, as_tensor
-from jtile.primitives.types import TensorType, default_int
+from jtile.primitives.types import TensorType, default_int, is_float
 
 Axis = int | Sequence[int] | None
 
 _REDUCERS: dict[str, Callable[..., Any]] = {"sum": jnp.sum, "prod": jnp.prod, "max": jnp.max, "min": jnp.min}
 _SCANS = {"sum": lax.cumsum, "prod": lax.cumprod}
-
-
-def is_float(dtype: np.dtype) -> bool:
-    return jax.dtypes.issubdtype(dtype, np.floating)
 
 
 def identity(kind: str, dtype: np.dtype) -> Any:

@@ -15,6 +15,7 @@ from jax.extend import core
 from jtile.primitives import compat
 from jtile.primitives.errors import DTypeError, Error, UnsupportedError
 from jtile.primitives.tensor import Tensor
+from jtile.primitives.types import is_float
 
 Signature = tuple[tuple[np.dtype, bool], ...]  # each operand's dtype, and whether it is weak
 
@@ -70,7 +71,7 @@ class ScalarFn:
         def step(eqn: Any, args: list[Any]) -> Any:
             result = _bind(eqn, [stretch(arg) for arg in args])
             # Left alone, XLA skips a rounding to a narrow float when a wider use follows.
-            narrow = jax.dtypes.issubdtype(result.dtype, np.floating) and result.dtype.itemsize < 4
+            narrow = is_float(result.dtype) and result.dtype.itemsize < 4
             return lax.optimization_barrier(result) if narrow else result
 
         return stretch(self.evaluate(arrays, step))

@@ -11,11 +11,10 @@ from jax import lax
 from jtile.primitives.errors import ShapeError
 from jtile.primitives.ir import Boxed, Op
 from jtile.primitives.ops.boxes import follows_except, masked
-from jtile.primitives.ops.reductions import is_float
 from jtile.primitives.ops.shapes import moveaxis, reshape
 from jtile.primitives.scalars import algebra as al
 from jtile.primitives.tensor import Tensor, as_axis, as_tensor, static_int
-from jtile.primitives.types import TensorType, default_int
+from jtile.primitives.types import TensorType, default_int, is_float
 
 
 def _infer_topk(x: TensorType, *, k: int, largest: bool) -> list[TensorType]:

@@ -187,3 +187,8 @@ scalar_p = Op("scalar", lambda *, expr, dtype: ScalarType(expr, dtype))
 
 def scalar_var(expr: Int) -> Any:
     return scalar_p(expr=expr, dtype=default_int())
+
+
+def index_var(expr: Int) -> Any:
+    """An expression as a 64-bit variable, such as the counter that a loop's body takes."""
+    return scalar_p(expr=expr, dtype=np.dtype(np.int64))

@@ -12,7 +12,6 @@ import numpy as np
 
 from jtile.primitives.ir import OPS, Var
 from jtile.primitives.ops.creation import constant
-from jtile.primitives.ops.reductions import is_float
 from jtile.primitives.ops.windows import window
 from jtile.primitives.scalars.expr import Int, bounds
 from jtile.primitives.scalars.scalar import narrowed
@@ -32,7 +31,7 @@ from jtile.primitives.storage.fields import (
     size,
     text,
 )
-from jtile.primitives.types import Shape
+from jtile.primitives.types import Shape, is_float
 
 _MAX_STEP = 1 << 20
 

@@ -9,6 +9,7 @@ from jtile.lowering.cpu.context import Context
 from jtile.lowering.cpu.llvm import Int, known
 from jtile.lowering.cpu.nests import copy, store
 from jtile.lowering.cpu.tiles import Box, Deferred, Memory, Reindexing, Shape, Tile, leaves
+from jtile.primitives.types import replaced
 
 
 def reshape(context: Context, x: Tile, shape: Shape, box: Box) -> Tile:
@@ -83,7 +84,7 @@ def fill(context: Context, x: Tile, value: Tile) -> Tile:
 
 def concatenate(context: Context, parts: Sequence[Tile], axis: int) -> Tile:
     starts = [0, *itertools.accumulate(part.shape[axis] for part in parts)]
-    shape = (*parts[0].shape[:axis], starts[-1], *parts[0].shape[axis + 1 :])
+    shape = replaced(parts[0].shape, axis, starts[-1])
 
     def write(destination: Memory) -> None:
         for part, start in zip(parts, starts):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import jax.numpy as jnp
 import numpy as np
 
 from jtile.lowering.cpu.cube.dot import emit_dot
@@ -13,6 +12,7 @@ from jtile.lowering.cpu.emitter import Emitter, Rule
 from jtile.lowering.cpu.ops import pointwise, shapes
 from jtile.lowering.cpu.program import Step
 from jtile.lowering.cpu.tiles import Tile
+from jtile.primitives.types import is_float
 
 
 def _matrices(emitter: Emitter, x: Tile, batch: Sequence[int], contracted: Sequence[int]) -> Tile:
@@ -29,7 +29,7 @@ def _dot_general(emitter: Emitter, step: Step, *operands: Tile) -> Tile:
     rank = len(a.shape)
     b = b.transpose((*range(rank - 2), rank - 1, rank - 2))
     dtypes = a.dtype, b.dtype, step.dtype
-    kind = "f" if any(jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes) else "i"
+    kind = "f" if any(map(is_float, dtypes)) else "i"
     accumulator = np.dtype(f"{kind}{max(4, *(dtype.itemsize for dtype in dtypes))}")
     product = emit_dot(emitter, a, b, (*a.shape[:-1], b.shape[-1]), accumulator)
     return pointwise.convert(emitter, shapes.reshape(emitter, product, step.shape, step.shape), step.dtype)

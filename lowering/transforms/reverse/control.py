@@ -10,7 +10,6 @@ from jtile.lowering.passes.parallel import Dependent, is_shared
 from jtile.lowering.transforms.activity import mark_active
 from jtile.lowering.transforms.boxes import filled, padded
 from jtile.lowering.transforms.elementwise import pullback
-from jtile.lowering.transforms.programs import index_var
 from jtile.lowering.transforms.reverse.sweep import Sweep, wider
 from jtile.lowering.transforms.reverse.tape import run_backward
 from jtile.primitives.control.cond import cond_p
@@ -19,7 +18,7 @@ from jtile.primitives.control.while_loop import region_over, while_p
 from jtile.primitives.ir import Eqn, Region, Scope, Var, current_scope, entered
 from jtile.primitives.rewriter import Rewriter
 from jtile.primitives.scalars import algebra as al
-from jtile.primitives.scalars.scalar import narrowed, scalar_var
+from jtile.primitives.scalars.scalar import index_var, narrowed, scalar_var
 from jtile.primitives.tensor import Tensor
 
 

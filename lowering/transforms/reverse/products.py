@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jtile.lowering.transforms.boxes import cast, cut, part, placed, replaced
+from jtile.lowering.transforms.boxes import cast, cut, part, placed
 from jtile.primitives.control.loop import build_loop
 from jtile.primitives.ir import Var
 from jtile.primitives.ops.conv import conv_p
@@ -20,6 +20,7 @@ from jtile.primitives.ops.windows import fill
 from jtile.primitives.scalars import algebra as al
 from jtile.primitives.scalars.expr import Int
 from jtile.primitives.tensor import Tensor
+from jtile.primitives.types import replaced
 
 
 def _alike(cotangent: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jtile.lowering.transforms.activity import active_operands
-from jtile.lowering.transforms.boxes import cast, cut, filled, padded, part, placed, replaced
+from jtile.lowering.transforms.boxes import cast, cut, filled, padded, part, placed
 from jtile.lowering.transforms.elementwise import pullback
 from jtile.lowering.transforms.jvp import extremes
 from jtile.lowering.transforms.reverse import control, products
@@ -25,6 +25,7 @@ from jtile.primitives.ops.windows import fill, read_p, written_box
 from jtile.primitives.scalars.expr import Int
 from jtile.primitives.scalars.scalar import narrowed
 from jtile.primitives.tensor import Tensor
+from jtile.primitives.types import replaced
 
 _SPARSE = 16  # a gather takes less than one in so many elements, or slices of at least so many
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from jtile.lowering.passes.dead_code import remove_dead_code
 from jtile.lowering.transforms.boxes import part, placed
-from jtile.lowering.transforms.programs import index_var, needed_params
+from jtile.lowering.transforms.programs import needed_params
 from jtile.lowering.transforms.reverse.journal import Patch, patches, versions
 from jtile.primitives.control.cond import build_cond
 from jtile.primitives.control.loop import build_loop, counter_of
@@ -23,7 +23,7 @@ from jtile.primitives.ops.windows import read_p
 from jtile.primitives.rewriter import Rewriter
 from jtile.primitives.scalars import algebra as al
 from jtile.primitives.scalars.expr import Expr, Int, bounds
-from jtile.primitives.scalars.scalar import clamp_p, narrowed, scalar_p
+from jtile.primitives.scalars.scalar import clamp_p, index_var, narrowed, scalar_p
 from jtile.primitives.tensor import Tensor
 from jtile.primitives.types import ScalarType, TensorType, Type
 
