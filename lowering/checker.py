@@ -21,7 +21,8 @@ from jtile.lowering.passes.accesses import Opaque, carry_accesses
 from jtile.primitives.errors import CheckError, Line
 from jtile.primitives.ir import Boxed, Eqn, Region
 from jtile.primitives.ops.boxes import masked
-from jtile.primitives.ops.windows import read_window, write_window, written_box
+from jtile.primitives.ops.overhang import read_window, write_window
+from jtile.primitives.ops.windows import written_box
 from jtile.primitives.types import integer_range, is_float
 
 _SIGNS = {"add": "+", "sub": "-", "mul": "*"}

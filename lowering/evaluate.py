@@ -18,7 +18,8 @@ from jax import lax
 from jtile.primitives.control.loop import counter_of
 from jtile.primitives.errors import at_line
 from jtile.primitives.ir import Boxed, Eqn, Region, Var
-from jtile.primitives.ops.windows import inside_box, read_default, read_window, write_window, written_box
+from jtile.primitives.ops.overhang import read_window, write_window
+from jtile.primitives.ops.windows import inside_box, read_default, written_box
 from jtile.primitives.scalars.expr import Expr, Int, bounds, postorder
 from jtile.primitives.types import ScalarType
 

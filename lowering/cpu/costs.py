@@ -3,28 +3,37 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from jtile.lowering.cpu.cube.units import choose_unit
 from jtile.lowering.cpu.target import get_target
+from jtile.lowering.cpu.traffic import (
+    CACHE_BYTE,
+    DRAM_BYTE,
+    kept_tiles,
+    result_tile,
+    stored,
+    transfer_time,
+    transfers,
+)
 from jtile.lowering.tiling.model import CostModel
-from jtile.lowering.tiling.problem import Cuts, TileProblem, cut, work_shape
+from jtile.lowering.tiling.problem import TileProblem, cut, work_shape
 from jtile.lowering.tiling.split import splittable_axes, tile_op
-from jtile.primitives.ir import Eqn, Var
+from jtile.primitives.ir import Eqn
 from jtile.primitives.ops import conv
+from jtile.primitives.ops.elementwise import map_p
+from jtile.primitives.ops.gather import gather_p
+from jtile.primitives.ops.reductions import reduce_p
+from jtile.primitives.ops.windows import assemble_p, view_p
 from jtile.primitives.types import Shape
 
 _CYCLE = 0.33
 _TASK = 60.0  # to claim a tile and set up its loops
-_DRAM_BYTE, _CACHE_BYTE = 0.06, 0.02
 _COLD_BYTE = 0.1
 _FOLD_CYCLES = 12  # to reduce one vector to a scalar
 _FORBIDDEN = 1e6
-_LAST_CACHE = 16 << 20
 _BLOCK_ROWS, _BLOCK_ELEMENTS = 16, 1 << 14
 _STREAMING_ROWS = 6  # a product with no more rows waits for memory alone
-_STREAM_START = 512  # bytes' worth of time before a contiguous run streams at full speed
 _CHEAP = {"add", "sub", "mul", "max", "min", "neg", "abs", "select_n", "convert_element_type", "integer_pow"}
 _CYCLES_PER_VECTOR = {
     "reduce": 1,
@@ -50,17 +59,15 @@ class CpuModel(CostModel):
         op, params = tile_op(eqn)
         if op.unit == "cube":
             return self._cube_time(eqn, operands, result)
-        shapes = (
-            operands[1:]
-            if op.name == "assemble"
-            else [result]
-            if op.name in ("view", "gather")
-            else [*operands, result]
-        )
+        shapes = [*operands, result]
+        if op is assemble_p:  # a window costs what it holds, however large the array around it
+            shapes = list(operands[1:])
+        elif op in (view_p, gather_p):
+            shapes = [result]
         cycles = _CYCLES_PER_VECTOR.get(op.name, 1)
-        if op.name == "map":
+        if op is map_p:
             cycles = sum(1 if step.primitive.name in _CHEAP else 8 for step in params["fn"].jaxpr.eqns)
-        across_lanes = op.name == "reduce" and result[-1] == 1 and operands[0][-1] >= self.target.lanes
+        across_lanes = op is reduce_p and result[-1] == 1 and operands[0][-1] >= self.target.lanes
         folding = math.prod(result) * _FOLD_CYCLES * _CYCLE if across_lanes else 0
         return cycles * self._sweep_time(max(shapes, key=math.prod)) + folding
 
@@ -91,41 +98,10 @@ class CpuModel(CostModel):
             types = tuple(var.aval for var in (eqn.invars[0], eqn.outvars[0]))
             alike.setdefault((eqn.primitive, eqn.params.get("fn"), types, problem.cuts[eqn]), []).append(eqn)
         steps = [(eqns[0], problem.operand_cuts(eqns[0]), len(eqns)) for eqns in alike.values()]
-        loads: dict[Var, list[Cuts]] = {}
-        # A gather of whole rows reads as much as it gives, however large its table.
-        gathers = [eqn for eqn in problem.eqns if _gathers_rows(eqn)]
-        # A band of a convolution is handed the whole image, but reads only its own rows.
-        convs = [eqn for eqn in problem.eqns if eqn.primitive is conv.conv_p]
-        bands = {
-            problem.operand_cuts(eqn)[0]: (problem.cuts[eqn][0], None, problem.cuts[eqn][conv.ROWS], None)
-            for eqn in convs
-        }
-        for var, cuts in problem.inputs:
-            if all(var is not eqn.invars[0] for eqn in gathers):
-                loads.setdefault(var, []).append(bands.get((var, cuts), cuts))
-        moved = Counter(
-            _transfer(var, var.aval.shape, ways, problem.memory_order(var)) for var, ways in loads.items()
-        )
-        moved.update(
-            _transfer(eqn.outvars[0], _stored(eqn, work_shape(eqn)), [_stored(eqn, problem.cuts[eqn])])
-            for eqn in problem.roots + gathers
-        )
-        uses = Counter(var for eqn in problem.eqns for var in set(eqn.invars))
-        cube = {var for eqn in problem.eqns if tile_op(eqn)[0].unit == "cube" for var in eqn.outvars}
-        reread = [(var.aval.shape, cuts) for var, cuts in problem.inputs if uses[var] > 1]
-        held = [
-            (_stored(eqn, work_shape(eqn)), _stored(eqn, problem.cuts[eqn]))
-            for var, eqn in problem.producers.items()
-            if uses[var] > 1 or var in cube
-        ]
-        kept = Counter([*held, *reread])
+        moved, kept = transfers(problem), kept_tiles(problem)
         # A large result lands in memory that no cache holds, and that may not even be mapped yet.
         large = [eqn for eqn in problem.roots if eqn.outvars[0].aval.nbytes > 4 * self.target.l2_bytes]
-        cold = [
-            (_stored(eqn, work_shape(eqn)), _stored(eqn, problem.cuts[eqn]), eqn.outvars[0].aval)
-            for eqn in large
-        ]
-
+        cold = [(*result_tile(problem, eqn), eqn.outvars[0].aval) for eqn in large]
         limit = min((eqn.hints.stage_bytes for eqn in problem.eqns if eqn.hints.stage_bytes), default=None)
 
         def excess(tiles: Sequence[int]) -> int:
@@ -142,10 +118,10 @@ class CpuModel(CostModel):
                 shapes = [cut(var.aval.shape, cuts, tiles) for var, cuts in operands]
                 result = cut(work_shape(eqn), problem.cuts[eqn], tiles)
                 compute += count * self.op_time(
-                    eqn, [(), *shapes] if eqn.primitive.name == "assemble" else shapes, _stored(eqn, result)
+                    eqn, [(), *shapes] if eqn.primitive is assemble_p else shapes, stored(eqn, result)
                 )
             traffic = sum(
-                count * _transfer_time(shape, tile, size)
+                count * transfer_time(shape, tile, size)
                 for (shape, ways, size), count in moved.items()
                 for tile in {cut(shape, cuts, tiles) for cuts in ways}
             )
@@ -185,21 +161,22 @@ class CpuModel(CostModel):
         assert axes is not None
         largest = max(eqn.invars, key=lambda var: var.aval.size).aval
         depth, result = eqn.invars[0].aval.shape[axes[0]], eqn.outvars[0].aval
-        if self.serial_time(eqn) + largest.nbytes * _CACHE_BYTE < 2 * self.thread_time:
+        if self.serial_time(eqn) + largest.nbytes * CACHE_BYTE < 2 * self.thread_time:
             return None
         is_outermost = math.prod(largest.shape[: axes[0]]) == 1
-        if eqn.primitive.name == "reduce" and is_outermost and largest.ndim - 1 not in eqn.params["axes"]:
+        if eqn.primitive is reduce_p and is_outermost and largest.ndim - 1 not in eqn.params["axes"]:
             # Column sums go by blocks of rows, so that they fuse with the row-wise ops around them.
             rows = max(_BLOCK_ROWS, _BLOCK_ELEMENTS * depth // largest.size)
             if depth >= 4 * self.workers * rows:
                 return rows
         # Tiles of the result alone would be too few, or would cut the operand's rows into short runs.
         shares = largest.size // depth // (512 if axes[-1] < largest.ndim - 1 else 1)
-        if eqn.primitive.name == "reduce" and largest.ndim - 1 in eqn.params["axes"]:
+        if eqn.primitive is reduce_p and largest.ndim - 1 in eqn.params["axes"]:
             shares = result.size
         # Arithmetic is shared more evenly in many parts, while bare streaming needs long runs.
         is_streaming = math.prod(result.shape[:-1]) <= _STREAMING_ROWS
-        each = 4 if eqn.primitive.name == "reduce" else 2 if is_streaming else 16
+        per_product = 2 if is_streaming else 16
+        each = 4 if eqn.primitive is reduce_p else per_product
         parts = min(each * self.workers, largest.nbytes // (4 * result.nbytes))
         parts -= parts % self.workers if parts > self.workers else 0
         if shares >= min(parts, 4 * self.workers) or parts < 2:
@@ -208,34 +185,4 @@ class CpuModel(CostModel):
         return -(-depth // (parts * granule)) * granule
 
     def private_time(self, nbytes: int) -> float:
-        return 4 * self.workers * nbytes * _DRAM_BYTE
-
-
-def _gathers_rows(eqn: Eqn) -> bool:
-    return eqn.primitive.name == "gather" and eqn.invars[1].aval.shape[-1] < eqn.outvars[0].aval.shape[-1]
-
-
-def _stored(eqn: Eqn, work: tuple) -> tuple:
-    """Of the axes of an op's work, those that one tile's result has."""
-    return work[1:] if eqn.primitive.name == "partial" else work
-
-
-def _transfer(
-    var: Var, shape: Shape, ways: Sequence[Cuts], order: Sequence[int] = ()
-) -> tuple[Shape, tuple[Cuts, ...], int]:
-    """An array's shape and the ways in which it is cut, with its axes as in memory, and its itemsize."""
-    order = order or range(len(shape))
-    in_order = tuple(tuple(cuts[axis] for axis in order) for cuts in ways)
-    return tuple(shape[axis] for axis in order), in_order, var.aval.dtype.itemsize
-
-
-def _transfer_time(shape: Shape, tile: Shape, itemsize: int) -> float:
-    """The time to move one tile of an array, which is longer when its contiguous runs are short."""
-    run = itemsize
-    for size, part in zip(shape[::-1], tile[::-1]):
-        run *= part
-        if part < size:
-            break
-    nbytes = math.prod(tile) * itemsize
-    per_byte = _DRAM_BYTE if math.prod(shape) * itemsize > _LAST_CACHE else _CACHE_BYTE
-    return nbytes * per_byte * (1 + _STREAM_START / max(run, 1))
+        return 4 * self.workers * nbytes * DRAM_BYTE

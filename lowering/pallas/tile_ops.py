@@ -14,7 +14,7 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 from jtile.primitives.ir import Boxed, Op
-from jtile.primitives.ops.windows import read_window, write_window
+from jtile.primitives.ops.overhang import read_window, write_window
 from jtile.primitives.types import Shape, TensorType
 
 LOAD, STORE, ACCUMULATE = "jtile_load", "jtile_store", "jtile_accumulate"

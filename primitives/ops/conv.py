@@ -13,8 +13,9 @@ from jtile.primitives.ir import Boxed, Op, Var
 from jtile.primitives.ops.boxes import masked
 from jtile.primitives.ops.elementwise import common_dtype
 from jtile.primitives.ops.matmul import accumulator
+from jtile.primitives.ops.overhang import read_window
 from jtile.primitives.ops.shapes import expand_dims, transpose
-from jtile.primitives.ops.windows import read_window, window
+from jtile.primitives.ops.windows import window
 from jtile.primitives.scalars import algebra as al
 from jtile.primitives.scalars.expr import Int
 from jtile.primitives.tensor import Tensor, as_tensor, static_int
