@@ -128,7 +128,9 @@ def as_axis(axis: Any, ndim: int) -> int:
 
 def as_axes(axis: Any, ndim: int) -> tuple[int, ...]:
     """Normalises an axis, several axes, or `None` for all."""
-    given = range(ndim) if axis is None else axis if isinstance(axis, Sequence) else [axis]
+    if axis is None:
+        return tuple(range(ndim))
+    given = axis if isinstance(axis, Sequence) else [axis]
     axes = tuple(as_axis(one, ndim) for one in given)
     if len(set(axes)) != len(axes):
         raise ShapeError(f"the axes {axis} repeat one")

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 
@@ -17,6 +16,7 @@ from jtile.lowering.cpu.ops.pointwise import as_index, constant
 from jtile.lowering.cpu.rules.refs import clamp_start
 from jtile.lowering.cpu.tiles import Memory, Tile
 from jtile.primitives.errors import UnsupportedError
+from jtile.primitives.types import is_float
 
 
 class BlockAxis(NamedTuple):
@@ -78,12 +78,16 @@ class Block:
         copy = emitter.allocate(self.shape, dtype)
         inside = copy.window([first - start for first, start in zip(firsts, self.starts)], self.shape, box)
         original = self.array.window(firsts, self.shape, box)
-        padding = (
-            np.nan if jnp.issubdtype(dtype, jnp.floating) else 0 if dtype == np.bool_ else np.iinfo(dtype).min
-        )
-        store(emitter, copy, constant(emitter, padding, dtype).broadcast(self.shape))
+        store(emitter, copy, constant(emitter, _padding(dtype), dtype).broadcast(self.shape))
         store(emitter, inside, original)
         return self._squeezed(copy), lambda: store(emitter, original, inside)
 
     def _squeezed(self, memory: Memory) -> Memory:
         return memory.transpose([i for i, axis in enumerate(self.axes) if not axis.is_squeezed])
+
+
+def _padding(dtype: np.dtype) -> float:
+    """What a block holds where it overhangs its array."""
+    if is_float(dtype):
+        return np.nan
+    return 0 if dtype == np.bool_ else np.iinfo(dtype).min

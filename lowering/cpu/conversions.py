@@ -44,7 +44,9 @@ def memory_type(dtype: np.dtype) -> Type:
 
 
 def register_type(dtype: np.dtype) -> Type:
-    return I1 if dtype == np.bool_ else F32 if dtype.name in _NARROW_FLOATS else memory_type(dtype)
+    if dtype == np.bool_:
+        return I1
+    return F32 if dtype.name in _NARROW_FLOATS else memory_type(dtype)
 
 
 def constant(b: Builder, number: Any, dtype: np.dtype, lanes: int = 1) -> Value:

@@ -35,7 +35,9 @@ class Target:
     @property
     def lanes(self) -> int:
         """How many 32-bit elements a vector register holds."""
-        return 16 if self.has_avx512 else 8 if "avx2" in self.features else 4
+        if self.has_avx512:
+            return 16
+        return 8 if "avx2" in self.features else 4
 
     @property
     def registers(self) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from jtile.lowering.buffers import origins
@@ -10,9 +10,10 @@ from jtile.lowering.grid import SCALAR_OPS, is_independent
 from jtile.lowering.passes.dead_code import remove_dead_code
 from jtile.lowering.tiling.dataflow import Dataflow
 from jtile.lowering.tiling.merge import Group
-from jtile.lowering.tiling.model import CostModel
+from jtile.lowering.tiling.model import CostModel, Tiling
 from jtile.lowering.tiling.partition import Partition
 from jtile.lowering.tiling.prepare import prepare, stays_outside
+from jtile.lowering.tiling.problem import TileProblem
 from jtile.lowering.tiling.split import partial_p, tile_op
 from jtile.lowering.tiling.tile_loops import TileLoops
 from jtile.primitives.control.launch import build_launch
@@ -24,6 +25,9 @@ from jtile.primitives.scalars.scalar import index_var, scalar_p
 from jtile.primitives.types import TensorType
 
 _SMALL_BUFFER = 1 << 16  # bytes of a constant that a kernel would rather make than be handed
+_ARITHMETIC_OPS = frozenset(
+    {"map", "reduce", "scan", "topk", "gather", "scatter", "matmul", "conv", "partial"}
+)
 
 
 class Plan(NamedTuple):
@@ -43,6 +47,13 @@ class Plan(NamedTuple):
 def form_launches(program: Region, model: CostModel, name: str) -> Region:
     prepared = remove_dead_code(prepare(program, model))
     return _Former(model, name).run(prepared)
+
+
+def _unit(eqns: Sequence[Eqn]) -> str:
+    units = {tile_op(eqn)[0].unit for eqn in eqns if eqn.primitive.name in _ARITHMETIC_OPS}
+    if "cube" not in units:
+        return "vector"
+    return "cube" if len(units) == 1 else "mixed"
 
 
 class _Former(Rewriter):
@@ -96,8 +107,6 @@ class _Former(Rewriter):
 
     def _launch(self, groups: Sequence[Group], buffers: Sequence[Var], body: Any, **plan: Any) -> list[Var]:
         eqns = [eqn for group in groups for eqn in Region([], [], group.ops).walk()]
-        cube = [tile_op(eqn)[0].unit == "cube" for eqn in eqns if eqn.primitive.name in _ARITHMETIC_OPS]
-        unit = "vector" if not any(cube) else "cube" if all(cube) else "mixed"
         parts = tuple(tuple(eqn.label for eqn in part.ops) for group in groups for part in group.origins)
         if "tiles" not in plan:
             ignored = any(eqn.hints.vec or eqn.hints.cube for eqn in eqns)
@@ -108,12 +117,12 @@ class _Former(Rewriter):
         plan["left_to_xla"] = self.model.leaves_to_xla([eqn for group in groups for eqn in group.ops])
         self.launch = self.launches = self.launches + 1
         results = build_launch(
-            buffers, body, name=f"{self.name}_{self.launch}", plan=Plan(unit, groups=parts, **plan)
+            buffers, body, name=f"{self.name}_{self.launch}", plan=Plan(_unit(eqns), groups=parts, **plan)
         )
         self.launch = None
         return results
 
-    def _tiled(self, group: Group, problem: Any, tiling: Any) -> None:
+    def _tiled(self, group: Group, problem: TileProblem, tiling: Tiling) -> None:
         loops = TileLoops(problem, tiling, self)
         used = tuple(tile for tile, size in zip(tiling.tiles, problem.sizes) if tile < size)
         threaded = tiling.time > self.model.thread_time
@@ -124,10 +133,12 @@ class _Former(Rewriter):
     def _parallel_loop(self, group: Group, loop: Eqn) -> None:
         place = group.ops.index(loop)
         self.emit_all(group.ops[:place])
-        threaded = self.model.serial_time(loop) > self.model.thread_time or not isinstance(
-            loop.params["trips"], int
-        )
-        body = lambda *buffers: self.copy(loop, buffers)  # noqa: E731
+        may_be_long = not isinstance(loop.params["trips"], int)
+        threaded = may_be_long or self.model.serial_time(loop) > self.model.thread_time
+
+        def body(*buffers: Var) -> list[Var]:
+            return self.copy(loop, buffers)
+
         self.define(loop, self._launch([group], self.operands(loop), body, threaded=threaded))
         self.emit_all(group.ops[place + 1 :])
 
@@ -163,11 +174,6 @@ class _Former(Rewriter):
         for var in scalars:
             self.vars[var] = scalar_p(expr=self.ints(var.aval.expr), dtype=var.aval.dtype)
 
-    def _stand_in(self, variables: Any, replacements: Sequence[Var]) -> None:
+    def _stand_in(self, variables: Iterable[Var], replacements: Sequence[Var]) -> None:
         for var, replacement in zip(variables, replacements):
             self.vars[var] = current_scope().memo[self.launch, var] = replacement
-
-
-_ARITHMETIC_OPS = frozenset(
-    {"map", "reduce", "scan", "topk", "gather", "scatter", "matmul", "conv", "partial"}
-)

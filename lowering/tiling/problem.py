@@ -9,7 +9,7 @@ from jtile.primitives.ir import Eqn, Var
 from jtile.primitives.ops import conv
 from jtile.primitives.ops.shapes import broadcast_p
 from jtile.primitives.ops.windows import assemble_p
-from jtile.primitives.types import Shape
+from jtile.primitives.types import Shape, replaced
 
 # For each axis of a tensor, the grid axis that cuts it, or `None` if a tile spans it.
 Cuts = tuple[int | None, ...]
@@ -33,11 +33,13 @@ def tiled_operands(eqn: Eqn) -> list[tuple[Var, Sequence[int | None]]]:
     assert op.follows is not None
     follows = op.follows(*(var.aval for var in eqn.invars), **params)
     if eqn.primitive is partial_p:
-        follows = [
-            [0 if axis == along else None if to is None else to + 1 for axis, to in enumerate(axes)]
-            for axes, along in zip(follows, eqn.params["along"])
-        ]
+        follows = [_behind_chunks(axes, along) for axes, along in zip(follows, eqn.params["along"])]
     return list(zip(eqn.invars, follows))
+
+
+def _behind_chunks(follows: Sequence[int | None], along: int) -> Sequence[int | None]:
+    """What an operand's axes follow once a first axis of chunks, which `along` follows, is added."""
+    return replaced([None if to is None else to + 1 for to in follows], along, 0)
 
 
 def is_tileable(eqn: Eqn) -> bool:

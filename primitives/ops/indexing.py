@@ -73,9 +73,9 @@ def _slice_span(index: slice, x: Tensor, axis: int) -> _Span:
         start, stop = (None if end is None else end + 1 for end in (stop, start))
         start = size if _is_negative(index.stop) and index.stop == -1 else start
         stop = None if _is_negative(index.start) and index.start == -1 else stop
-    first = (
-        ew.maximum(x.valid_shape[axis] + start, 0) if _is_negative(start) else 0 if start is None else start
-    )
+    first = 0 if start is None else start
+    if _is_negative(start):
+        first = ew.maximum(x.valid_shape[axis] + start, 0)
     end = x.valid_shape[axis] + stop if _is_negative(stop) else stop
     length = in_scope(size if end is None else 0) + (0 if end is None else end) - first
     if isinstance(start, Scalar) or isinstance(stop, Scalar):

@@ -67,6 +67,12 @@ def _matmul_follows(a: TensorType, b: TensorType, *, precision: str) -> list[lis
 matmul_p = Op("matmul", _infer_matmul, _matmul, _matmul_follows, unit="cube")
 
 
+def _as_matrix(x: Tensor, unit_axis: int, transpose: bool) -> Tensor:
+    if x.ndim == 1:
+        return expand_dims(x, unit_axis)
+    return swapaxes(x, -1, -2) if transpose else x
+
+
 def matmul(
     a: Any,
     b: Any,
@@ -82,8 +88,7 @@ def matmul(
         raise ArgumentError(f"matmul: precision is 'highest', 'high' or 'default', but got {precision!r}")
     if a.ndim <= transpose_a or b.ndim <= transpose_b:
         raise ShapeError(f"matmul: the shapes {a.shape} and {b.shape} have too few axes")
-    left = expand_dims(a, 0) if a.ndim == 1 else swapaxes(a, -1, -2) if transpose_a else a
-    right = expand_dims(b, 1) if b.ndim == 1 else swapaxes(b, -1, -2) if transpose_b else b
+    left, right = _as_matrix(a, 0, transpose_a), _as_matrix(b, 1, transpose_b)
     if left.shape[-1] != right.shape[-2]:
         raise ShapeError(
             f"matmul: the shapes {a.shape} and {b.shape} do not contract: K is {left.shape[-1]} in the first "

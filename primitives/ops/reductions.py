@@ -90,11 +90,11 @@ def as_float(x: Any) -> Tensor:
 def _summable(x: Tensor, dtype: Any) -> tuple[Tensor, np.dtype]:
     """`x` in its accumulator's type, and the result's type."""
     if dtype is None:
-        dtype = x.dtype if is_float(x.dtype) else np.uint64 if x.dtype.kind == "u" else np.int64
+        widest_integer = np.uint64 if x.dtype.kind == "u" else np.int64
+        dtype = x.dtype if is_float(x.dtype) else widest_integer
     result = as_dtype(dtype)
-    return widened(x) if is_float(x.dtype) and result.itemsize < 4 and is_float(result) else widened(
-        x.astype(result)
-    ), result
+    rounds_last = is_float(x.dtype) and is_float(result) and result.itemsize < 4
+    return widened(x if rounds_last else x.astype(result)), result
 
 
 def _reduced(kind: str, x: Tensor, axis: Axis, keepdims: bool) -> Tensor:

@@ -88,7 +88,9 @@ def _infer_read(x: TensorType, *, indices: Box, default: Int | None) -> ScalarTy
 
 
 def read_default(dtype: np.dtype, default: Any) -> Any:
-    return default if default is not None else 0 if dtype == np.bool_ else -1
+    if default is not None:
+        return default
+    return 0 if dtype == np.bool_ else -1
 
 
 def inside_box(x: TensorType, indices: Box) -> Int:

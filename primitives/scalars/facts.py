@@ -73,7 +73,9 @@ class Facts:
 
     @staticmethod
     def _decided(test: Int, true: bool, false: bool) -> Int:
-        return 1 if true else 0 if false else test
+        if true:
+            return 1
+        return 0 if false else test
 
 
 NOTHING = Facts()

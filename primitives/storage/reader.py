@@ -39,7 +39,8 @@ def reading(place: str) -> Iterator[None]:
     except _MALFORMED as error:
         if isinstance(error, FormatError) and error.__cause__:
             raise
-        why = f"{error} is missing" if isinstance(error, KeyError) else error.args[0] if error.args else error
+        message = error.args[0] if error.args else error
+        why = f"{error} is missing" if isinstance(error, KeyError) else message
         raise FormatError(f"a program's JSON is invalid at {place}: {why}") from error
 
 
@@ -68,7 +69,11 @@ class _Reader:
         self.count = 0
         number = fields.integer(0, len(functions) - 1)
         self.readers = param_readers(self.expression, lambda value: functions[number(value)])
-        self.controls: dict[str, Callable[..., list[Var]]] = {"loop": self.loop, "while_loop": self.while_loop, "cond": self.cond}
+        self.controls: dict[str, Callable[..., list[Var]]] = {
+            "loop": self.loop,
+            "while_loop": self.while_loop,
+            "cond": self.cond,
+        }
 
     def region(self, data: Any, *params: Var) -> list[Var]:
         self.known = self.known.new_child()
