@@ -15,7 +15,7 @@ from ctypes import Structure, c_int64, c_void_p
 from typing import Any
 
 from jtile.lowering.cpu import xla_ffi as ffi
-from jtile.lowering.cpu.llvm import I8, I32, I64, PTR, VOID, Builder, Module, Operand, Type, Value
+from jtile.lowering.cpu.llvm import I8, I32, I64, PTR, VOID, Builder, Int, Module, Operand, Type, Value
 from jtile.lowering.cpu.target import Target
 
 ALIGNMENT = 64
@@ -156,7 +156,7 @@ def _work(b: Builder, job: Value, worker: Value) -> Value:
     return b.loop(0, workers, drain, [0])[0]
 
 
-def _cursor(b: Builder, job: Value, part: Operand) -> Value:
+def _cursor(b: Builder, job: Value, part: Int) -> Value:
     return b.offset(job, I8, (part + 1) * _CURSOR_BYTES)
 
 

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Mapping
 
 from jtile.lowering.grid import LAYOUT_OPS, SOURCE_OPS
 from jtile.lowering.tiling.dataflow import Dataflow
+from jtile.lowering.tiling.legality import tiles_together
 from jtile.lowering.tiling.merge import Group, GroupGraph, merge_scopes, merge_units
 from jtile.lowering.tiling.model import CostModel, Tiling
-from jtile.lowering.tiling.problem import TileProblem, is_tileable, tiled_operands, writes_out, writes_to
+from jtile.lowering.tiling.problem import TileProblem, is_tileable
 from jtile.lowering.tiling.split import partial_p, tile_op
-from jtile.primitives.ir import Eqn, Region, Var
+from jtile.primitives.ir import Eqn, Region
 from jtile.primitives.ops.creation import full_p
 from jtile.primitives.ops.elementwise import map_p
 from jtile.primitives.ops.shapes import broadcast_p, transpose_p
-from jtile.primitives.ops.windows import assemble_p, view_p
-from jtile.primitives.scalars import algebra as al
-from jtile.primitives.scalars.facts import NOTHING
+from jtile.primitives.ops.windows import view_p
 from jtile.primitives.types import TensorType
 
 _MAX_FUSED_OPS = 128  # keeps the search linear in the size of the program
@@ -33,17 +31,6 @@ def moves_data(eqn: Eqn) -> bool:
         wide = [axis for axis in eqn.params["axes"] if axis is not None and shape[axis] != 1]
         return wide != sorted(wide)
     return eqn.primitive.name not in ("reshape", "full", "empty")
-
-
-def _are_apart(a: Eqn, b: Eqn) -> bool:
-    """Whether two assembles provably write separate windows."""
-    return any(
-        NOTHING.le(al.add(start, extent), after)
-        for first, second in ((a, b), (b, a))
-        for start, extent, after in zip(
-            first.params["offsets"], first.invars[1].aval.valid, second.params["offsets"]
-        )
-    )
 
 
 def _is_side_input(group: Group, eqn: Eqn) -> bool:
@@ -78,7 +65,7 @@ class Partition:
         """How the ops of `group` are best tiled together, if they can be."""
         if group not in self._tilings:
             self._tilings[group] = None
-            if self._tiles_together(group):
+            if tiles_together(group.ops, self.flow):
                 problem = TileProblem(group.ops, self.flow.outputs(group.ops), self.flow.memory_order)
                 if problem.honours_splits:
                     self._tilings[group] = problem, self.model.tiling(problem, self._final)
@@ -87,39 +74,14 @@ class Partition:
     def duration(self, group: Group) -> float:
         if tiled := self.tiling(group):
             return tiled[1].time
-        return (
-            math.inf
-            if any(eqn.primitive is partial_p for eqn in group.ops)
-            else sum(map(self.model.serial_time, group.ops))
-        )
+        if any(eqn.primitive is partial_p for eqn in group.ops):  # these exist only as tiles
+            return math.inf
+        return sum(map(self.model.serial_time, group.ops))
 
     def finish_time(
         self, durations: Mapping[Group, float], producers: Callable[[Group], set[Group]]
     ) -> float:
         return self.model.finish_time(durations, producers)
-
-    def _tiles_together(self, group: Group) -> bool:
-        if not all(map(is_tileable, group.ops)):
-            return False
-        inside, made = set(group.ops), {var: eqn for eqn in group.ops for var in eqn.outvars}
-        loaded = [var for eqn in group.ops for var, _ in tiled_operands(eqn)]
-        # A tile cannot use what is whole only after the last tile, nor look past its own part of a value.
-        if any(writes_out(made[var]) if var in made else self.flow.sources([var]) & inside for var in loaded):
-            return False
-        read = {self.flow.base(var) for var in loaded}
-        return all(self._writes_in_place(eqn, made, read) for eqn in group.ops if eqn.primitive is assemble_p)
-
-    def _writes_in_place(self, eqn: Eqn, made: Mapping[Var, Eqn], read: set[Var]) -> bool:
-        """Whether tiles may do their parts of an `assemble` in any order, and with no copy of its target."""
-        *earlier, _ = chain = writes_to(eqn.outvars[0], made)
-        if chain[0].primitive is not assemble_p:
-            return False
-        target = chain[0].invars[0]
-        unshared = all(
-            self.flow.users[write.outvars[0]] == [after] for write, after in itertools.pairwise(chain)
-        )
-        ready = target not in read and self.flow.sources([target]).isdisjoint(made.values())
-        return ready and unshared and all(_are_apart(write, eqn) for write in earlier)
 
     def _place(self, eqn: Eqn) -> None:
         """Puts `eqn` in a group with those of its vector producers with which it runs no slower."""
@@ -133,11 +95,8 @@ class Partition:
         is_layout = eqn.primitive.name in LAYOUT_OPS | SOURCE_OPS
         after_cube = eqn.primitive is transpose_p and any(group.units == {"cube"} for group in near)
         near = [group for group in near if group.units == {"vector"} and len(group.ops) < _MAX_FUSED_OPS]
-        if (
-            is_layout
-            and not after_cube
-            and not (near and eqn.primitive in (view_p, transpose_p, broadcast_p))
-        ):
+        may_fuse = after_cube or (near and eqn.primitive in (view_p, transpose_p, broadcast_p))
+        if is_layout and not may_fuse:
             self.flow.free.add(eqn)
             return
         unit = tile_op(eqn)[0].unit if is_tileable(eqn) else "other"

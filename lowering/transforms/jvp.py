@@ -24,7 +24,7 @@ from jtile.primitives.ops.shapes import broadcast_to
 from jtile.primitives.rewriter import Rewriter
 from jtile.primitives.scalars.scalar import index_var
 from jtile.primitives.tensor import Tensor
-from jtile.primitives.types import replaced
+from jtile.primitives.types import is_float, replaced
 
 
 @cached
@@ -116,7 +116,7 @@ def _linear(op: Any, changes: Changes, operands: list[Var], _: list[Var], params
     if params.get("add") and list(changes) == [0]:
         return Tensor(changes[0])
     tangents = [
-        changes.get(place) or (filled(var.aval).ir if reductions.is_float(var.aval.dtype) else var)
+        changes.get(place) or (filled(var.aval).ir if is_float(var.aval.dtype) else var)
         for place, var in enumerate(operands)
     ]
     return Tensor(op(*tangents, **params))
