@@ -68,7 +68,8 @@ def dump_function(fn: ScalarFn) -> dict[str, Any]:
     def operand(atom: Any) -> Any:
         if not isinstance(atom, core.Literal):
             return places[atom]
-        return [atom.aval.dtype.name, fields.dump_number(np.asarray(atom.val, atom.aval.dtype).item())]
+        aval: Any = atom.aval
+        return [aval.dtype.name, fields.dump_number(np.asarray(atom.val, aval.dtype).item())]
 
     steps = []
     for eqn in fn.jaxpr.eqns:
