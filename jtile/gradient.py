@@ -15,6 +15,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jtile.primitives.errors import DTypeError, ShapeError
 from jtile.primitives.ops.elementwise import astype
+from jtile.primitives.ops.packing import Packed, pack
 from jtile.primitives.types import is_float
 
 Arguments = dict[str, Any]
@@ -45,14 +46,12 @@ class WithGradient:
     def stage(
         self, plain: Callable[..., Any], run: Callable[..., Any], dynamic: Arguments, fixed: Arguments
     ) -> Any:
-        """`plain(**arguments)`, with its transpose replaced. `run(fn, *trees)` calls `fn` as a kernel."""
+        """`plain(**dynamic)`, with its transpose replaced. `run(fn, *trees)` calls `fn` as a kernel."""
         leaves, tree = jax.tree.flatten(dynamic)
-
-        def arguments(leaves: Sequence[Any]) -> Arguments:
-            return {**fixed, **jax.tree.unflatten(tree, leaves)}
+        given = jax.tree.leaves(dynamic, is_leaf=lambda x: isinstance(x, Packed))
 
         def primal(*leaves: Any) -> Any:
-            return plain(**arguments(leaves))
+            return plain(**jax.tree.unflatten(tree, leaves))
 
         def forward(dynamic: Arguments) -> Any:
             return self._pair(**fixed, **dynamic)
@@ -74,7 +73,7 @@ class WithGradient:
 
             def backward(residuals: Any, d_out: Any, dynamic: Arguments) -> list[Any]:
                 gradients = _matched(self.backward(residuals, d_out, **fixed, **dynamic), dynamic)
-                return [gradients[n] for n in moving]
+                return [_stored_like(given[n], gradients[n]) for n in moving]
 
             def pull(known: Any, cotangents: Sequence[Any]) -> list[Any]:
                 d_out = jax.tree.unflatten(out_tree, _replaced([None] * len(results), floats, cotangents))
@@ -107,6 +106,11 @@ def _holds_floats(x: Any) -> bool:
 def _replaced(items: Sequence[Any], places: Sequence[int], values: Sequence[Any]) -> list[Any]:
     new = dict(zip(places, values, strict=True))
     return [new.get(place, item) for place, item in enumerate(items)]
+
+
+def _stored_like(argument: Any, gradient: Any) -> Any:
+    """A kernel sees a packed argument unpacked, but JAX wants the gradient of its raw data."""
+    return pack(gradient, argument.layout).data if isinstance(argument, Packed) else gradient
 
 
 def _matched(gradients: Any, arguments: Arguments) -> list[Any]:

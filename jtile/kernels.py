@@ -56,9 +56,11 @@ class Kernel:
             if not isinstance(fn, WithGradient):
                 return self._stage(*args, **kwargs)
             bound, dynamic = self._split(args, kwargs)
+            # Defaults are not passed on to `_stage`, which would make tensors of them.
+            static = {name: x for name, x in bound.arguments.items() if name not in dynamic}
             bound.apply_defaults()
             fixed = {name: x for name, x in bound.arguments.items() if name not in dynamic}
-            return fn.stage(self._stage, self._stage_helper, dynamic, fixed)
+            return fn.stage(functools.partial(self._stage, **static), self._stage_helper, dynamic, fixed)
 
         staged.__name__, staged.__signature__ = self.name, self.signature  # type: ignore[attr-defined]
         self._jitted = jax.jit(

@@ -55,6 +55,27 @@ def test_second_derivatives():
     assert_close(jax.jacfwd(jax.jacfwd(total, 1), 1)(X, W), curvature)
 
 
+def test_defaults_stay_python_values():
+    @jt.kernel
+    @jt.with_gradient(lambda _, d_out, x, mode: {"x": jt.full_like(x, len(mode)) * d_out})
+    def reduced(x, mode="sum"):
+        return getattr(jt, mode)(x), ()
+
+    assert_close(reduced(X), f64(X).sum())
+    assert_close(jax.grad(reduced)(X), np.full(X.shape, 3.0))
+
+
+@pytest.mark.parametrize("layout", ["native", "nz"])
+def test_the_gradient_of_a_packed_argument_is_packed(layout):
+    @jt.kernel
+    @jt.with_gradient(lambda _, d_out, x, w: {"x": d_out @ w.T, "w": 10 * x.T @ d_out})
+    def product(x, w):
+        return x @ w, ()
+
+    d_w = jax.grad(lambda w: product(X, w).sum())(jt.pack(uniform((5, 7)), layout))
+    assert_close(jt.unpack(d_w), 10 * f64(X).T @ np.ones((3, 7)))
+
+
 @pytest.mark.parametrize(
     ("backward", "forward", "message"),
     [
