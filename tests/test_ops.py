@@ -105,3 +105,10 @@ def test_op_matches_numpy_on_the_box(kernel, backend, name):
         expected = reference(f64(x[: box[0], : box[1]]))
         assert tuple(map(int, extents)) == np.shape(expected)
         np.testing.assert_allclose(f64(result), padded(expected, result.shape), rtol=2e-5, atol=2e-5)
+
+
+def test_arange_does_not_wrap_beyond_the_default_integer():
+    for dtype in (np.float32, np.uint32):
+        assert jt.arange(0, 2**32, 2**30, dtype).tolist() == list(range(0, 2**32, 2**30))
+    with pytest.raises(jt.DTypeError, match="reaches 3221225472"):
+        jt.arange(0, 2**32, 2**30)

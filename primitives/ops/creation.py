@@ -15,7 +15,7 @@ from jtile.primitives.ir import Op, Var
 from jtile.primitives.scalars.expr import Expr
 from jtile.primitives.scalars.scalar import Scalar, exact
 from jtile.primitives.tensor import Tensor, as_dtype, as_shape, as_tensor, static_int
-from jtile.primitives.types import Shape, TensorType, default_int
+from jtile.primitives.types import Shape, TensorType, default_int, integer_range, is_float
 
 
 def _full(*, shape: Shape, dtype: np.dtype, value: Any, weak: bool) -> Any:
@@ -123,7 +123,14 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Te
     )
     if step == 0 or not math.isfinite(span / step):
         raise ArgumentError(f"arange cannot cover a distance of {span} in steps of {step}")
-    steps = iota((max(0, math.ceil(span / step)),), 0)
+    count = max(0, math.ceil(span / step))
+    if count and isinstance(start, int) and isinstance(span + step, int):
+        (lo, hi), last = integer_range(default_int()), start + (count - 1) * step
+        if not lo <= last <= hi and dtype is None:
+            raise DTypeError(f"arange reaches {last}, which does not fit in {default_int()}; pass a `dtype`")
+        if not lo <= last <= hi and is_float(as_dtype(dtype)):  # integer steps would wrap before the cast
+            start, step = float(start), float(step)
+    steps = iota((count,), 0)
     steps = steps.astype(float) if isinstance(span + step, float) else steps
     scaled = steps if isinstance(step, int) and step == 1 else steps * step
     values = scaled if isinstance(start, int) and start == 0 else scaled + start
