@@ -24,6 +24,11 @@ def is_float(dtype: np.dtype) -> bool:
     return jax.dtypes.issubdtype(dtype, np.floating)
 
 
+def along(ndim: int, axis: int, value: Any, others: Any = 0) -> tuple[Any, ...]:
+    """`value` at `axis`, and `others` at the other axes."""
+    return tuple(value if one == axis else others for one in range(ndim))
+
+
 def replaced(items: Sequence[Any], axis: int, item: Any) -> tuple[Any, ...]:
     """A shape, a box or the like, with `item` at `axis`."""
     return (*items[:axis], item, *items[axis + 1 :])

@@ -11,7 +11,9 @@ import numpy as np
 
 from jtile.lowering.cpu.runtime import native_call
 
-_RECORD = np.dtype([(name, np.int64) for name in ("kernel", "task", "thread", "start_s", "start_ns", "end_s", "end_ns")])
+_RECORD = np.dtype(
+    [(name, np.int64) for name in ("kernel", "task", "thread", "start_s", "start_ns", "end_s", "end_ns")]
+)
 _LIBC = ctypes.CDLL(None)
 
 # Stands in for a kernel's `tile`. Tasks past the end of the log share its last record.
@@ -53,13 +55,19 @@ class Timeline:
             capacity=len(self._log) - 1,
             kernel=len(self.kernels),
             clock=time.CLOCK_MONOTONIC,
-            **{name: ctypes.cast(_LIBC[name], ctypes.c_void_p).value for name in ("pthread_self", "clock_gettime")},
+            **{
+                name: ctypes.cast(_LIBC[name], ctypes.c_void_p).value
+                for name in ("pthread_self", "clock_gettime")
+            },
         )
         self.kernels.append(options["name"])
         return native_call(text.replace("@tile(", "@timed_tile(") + wrapper, operands, types, **options)
 
     def take(self) -> tuple[list[tuple[str, int, int, int, int]], int]:
-        """Empties the log. Gives each task's kernel, number, thread, start and end in ns, and how many ran."""
+        """Empties the log, giving each task's kernel, number, thread, start and end in ns, and a count."""
         count, self._count[0] = int(self._count[0]), 0
         rows = self._log[: min(count, len(self._log) - 1)].tolist()
-        return [(self.kernels[k], task, thread, s * 10**9 + ns, e * 10**9 + en) for k, task, thread, s, ns, e, en in rows], count
+        return [
+            (self.kernels[k], task, thread, s * 10**9 + ns, e * 10**9 + en)
+            for k, task, thread, s, ns, e, en in rows
+        ], count

@@ -46,7 +46,3 @@ def placed(dst: Tensor, src: Tensor, offsets: Sequence[Int], add: bool = False) 
 
 def cast(x: Tensor, dtype: Any) -> Tensor:
     return x if x.dtype == dtype else x.astype(dtype)
-
-
-def along(ndim: int, axis: int, value: Any, others: Any = 0) -> tuple[Any, ...]:
-    return tuple(value if one == axis else others for one in range(ndim))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from jtile.lowering.passes.ranks import expand_variants
 from jtile.lowering.passes.simplify import simplify
-from jtile.lowering.transforms.boxes import along, cut, filled, part, placed
+from jtile.lowering.transforms.boxes import cut, filled, part, placed
 from jtile.lowering.transforms.programs import cached
 from jtile.primitives.ir import Eqn, Region, Var
 from jtile.primitives.ops.reductions import reduce_p, scan_p
@@ -15,7 +15,7 @@ from jtile.primitives.ops.windows import fill, view_p
 from jtile.primitives.rewriter import Rewriter
 from jtile.primitives.scalars import algebra as al
 from jtile.primitives.tensor import Tensor
-from jtile.primitives.types import is_float, replaced
+from jtile.primitives.types import along, is_float, replaced
 
 
 @cached

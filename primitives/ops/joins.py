@@ -17,10 +17,7 @@ from jtile.primitives.ops.windows import assemble_p, window
 from jtile.primitives.scalars import algebra as al
 from jtile.primitives.scalars.expr import Int
 from jtile.primitives.tensor import Tensor, as_axis, as_tensor, static_int
-
-
-def _along(ndim: int, axis: int, value: Any, others: Any = 0) -> tuple[Any, ...]:
-    return tuple(value if one == axis else others for one in range(ndim))
+from jtile.primitives.types import along
 
 
 def concatenate(tensors: Sequence[Any], axis: int = 0) -> Tensor:
@@ -37,7 +34,7 @@ def concatenate(tensors: Sequence[Any], axis: int = 0) -> Tensor:
     joined: Var = empty_p(shape=shape, dtype=dtype, valid=valid)
     offset: Int = 0
     for part in parts:
-        joined = assemble_p(joined, part.astype(dtype).ir, offsets=_along(ndim, axis, offset), add=False)
+        joined = assemble_p(joined, part.astype(dtype).ir, offsets=along(ndim, axis, offset), add=False)
         offset = al.add(offset, part.type.valid[axis])
     return Tensor(joined)
 
@@ -60,7 +57,7 @@ def split(x: Any, indices_or_sections: int | Sequence[int], axis: int = 0) -> li
     else:
         cuts = [size // count * section for section in range(1, count)]
     return [
-        x[_along(x.ndim, axis, slice(*ends), slice(None))] for ends in itertools.pairwise([0, *cuts, size])
+        x[along(x.ndim, axis, slice(*ends), slice(None))] for ends in itertools.pairwise([0, *cuts, size])
     ]
 
 

@@ -144,9 +144,8 @@ def _count(x: Tensor, axis: Axis) -> Tensor:
 def mean(x: Any, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
     x = as_float(x if dtype is None else ew.astype(x, dtype))
     wide = widened(x)
-    return (sum(wide, axis, keepdims=keepdims) / _count(wide, axis)).astype(
-        x.dtype if dtype is None else dtype
-    )
+    average = sum(wide, axis, keepdims=keepdims) / _count(wide, axis)
+    return average.astype(x.dtype if dtype is None else dtype)
 
 
 def var(x: Any, axis: Axis = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
@@ -189,9 +188,8 @@ def argmin(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor
 def _scanned(kind: str, x: Any, axis: int | None, dtype: Any, reverse: bool) -> Tensor:
     x = reshape(x, -1) if axis is None else as_tensor(x)
     wide, result = _summable(x, x.dtype if dtype is None and x.dtype != np.bool_ else dtype)
-    return Tensor(scan_p(wide.ir, kind=kind, axis=as_axis(axis or 0, x.ndim), reverse=bool(reverse))).astype(
-        result
-    )
+    scanned = scan_p(wide.ir, kind=kind, axis=as_axis(axis or 0, x.ndim), reverse=bool(reverse))
+    return Tensor(scanned).astype(result)
 
 
 def cumsum(x: Any, axis: int | None = None, dtype: Any = None, *, reverse: bool = False) -> Tensor:
