@@ -82,3 +82,16 @@ def test_results_agree_up_to_rounding():
     assert search._agrees([x + 1e-6], [x])
     assert not search._agrees([x + 0.01], [x])
     assert not search._agrees([np.arange(3)], [np.arange(3)[::-1]])
+
+
+def test_a_checked_kernel_is_tuned_and_stays_checked(tmp_path):
+    def head_sum(x, n):
+        jt.check(n > 0, "the length is {}", n)
+        return jt.sum(x[:n] * 2)
+
+    x = np.arange(64, dtype=np.float32)
+    options = {"cache_dir": tmp_path, "candidates": 1, "progress": False}
+    tuned = jt.tune(jt.kernel(head_sum, check=True), x, 4, **options)
+    assert tuned(x, 4) == 12
+    with pytest.raises(jt.CheckError, match="the length is 0"):
+        tuned(x, 0)

@@ -19,6 +19,7 @@ from jtile.lowering.grid import FREE_OPS
 from jtile.primitives.errors import UnsupportedError
 from jtile.primitives.hints import Hints
 from jtile.primitives.ir import Eqn, Region
+from jtile.primitives.ops.matmul import matmul_p
 from jtile.primitives.types import is_float
 from jtile.program import Program
 from jtile.tuning.cache import Choices, TuningCache, fingerprint
@@ -31,7 +32,8 @@ _BAR_WIDTH = 30
 
 def _site(eqn: Eqn) -> str | None:
     """Ops that look alike share their hints. Those that the user has hinted are left alone."""
-    if eqn.regions or eqn.primitive.name in FREE_OPS or dataclasses.replace(eqn.hints, fuse=None) != Hints():
+    computes = eqn.outvars and not eqn.regions and eqn.primitive.name not in FREE_OPS  # a check has no result
+    if not computes or dataclasses.replace(eqn.hints, fuse=None) != Hints():
         return None
     shapes = [var.aval.shape for var in (eqn.invars if eqn.primitive.unit == "cube" else eqn.outvars[:1])]
     return f"{eqn.primitive.unit} {shapes}"
@@ -55,7 +57,7 @@ def _options(eqn: Eqn, on_gpu: bool) -> Iterator[tuple[str, Any]]:
     def sizes(length: int, least: int) -> list[int]:
         return [*[size for size in _TILES if least <= size < length][-4:], max(length, 1)]
 
-    if eqn.primitive.name != "matmul":
+    if eqn.primitive is not matmul_p:
         yield from (("vec", (m, n)) for n in sizes(columns, 256)[-2:] for m in sizes(rows, 1))
         return
     depth = max(eqn.invars[0].aval.shape[-1], 1)
