@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from jtile.lowering.cpu.runtime import FFI_TARGET
-from jtile.primitives.errors import DTypeError
+from jtile.primitives.errors import DTypeError, UnsupportedError
 
 
 def export(kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> jax.export.Exported:
@@ -21,4 +21,12 @@ def export(kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> jax.export.
         raise DTypeError(f"export takes a kernel or a function that calls kernels, but got {kernel!r:.60}")
     jitted = jax.jit(kernel, static_argnames=getattr(kernel, "static_argnames", ()))
     own_call = jax.export.DisabledSafetyCheck.custom_call(FFI_TARGET)
-    return jax.export.export(jitted, disabled_checks=[own_call])(*args, **kwargs)
+    try:
+        return jax.export.export(jitted, disabled_checks=[own_call])(*args, **kwargs)
+    except NotImplementedError as error:
+        if "host_callbacks" not in str(error):
+            raise
+        raise UnsupportedError(
+            "code that calls back into Python cannot be exported, and a kernel with `check=True` does; "
+            "export `kernel.with_options(check=False)`"
+        ) from error

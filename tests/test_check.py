@@ -169,3 +169,10 @@ def test_rounding_is_not_a_fault():
 def test_a_message_needs_a_slot_for_each_value():
     with pytest.raises(jt.ArgumentError, match="for each value"):
         jt.kernel(lambda n: jt.check(n > 0, "n is {}"))(1)
+
+
+def test_exporting_a_checked_kernel_names_the_way_out():
+    checked, x = jt.kernel(lambda x, n: x[:n] * 2, check=True), np.ones(4, np.float32)
+    with pytest.raises(jt.UnsupportedError, match="check=False"):
+        jt.export(checked, x, 3)
+    assert jt.export(checked.with_options(check=False), x, 3).call(x, 3).tolist() == [2, 2, 2, 0]
