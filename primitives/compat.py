@@ -9,6 +9,9 @@ from typing import Any, Generic, TypeVar
 
 import jax
 from jax._src import config
+
+# Importing this adds a setting to the key of `jit`. Left to Pallas, it would make a kernel compile twice.
+from jax.experimental.pallas import fuser  # noqa: F401
 from jax.extend import core
 
 HAS_MOSAIC_GPU_KERNELS = jax.__version_info__ >= (0, 11, 2)

@@ -40,27 +40,32 @@ class Tensor(Operators):
 
     @property
     def type(self) -> TensorType:
+        """Python that looks at the box may trace other ops for another box, so the look is recorded."""
+        self.scope.chain[0].memo.setdefault(BOXES_READ, set()).add(self._var)
         return self._var.aval
 
     @property
+    def weak_type(self) -> bool:
+        return self._var.aval.weak
+
+    @property
     def shape(self) -> Shape:
-        return self.type.shape
+        return self._var.aval.shape
 
     @property
     def dtype(self) -> np.dtype:
-        return self.type.dtype
+        return self._var.aval.dtype
 
     @property
     def ndim(self) -> int:
-        return self.type.ndim
+        return self._var.aval.ndim
 
     @property
     def size(self) -> int:
-        return self.type.size
+        return self._var.aval.size
 
     @property
     def valid_shape(self) -> tuple[Scalar, ...]:
-        self.scope.chain[0].memo.setdefault(BOXES_READ, set()).add(self._var)
         return tuple(Scalar(extent, self.scope) for extent in self.type.valid)
 
     def __len__(self) -> int:

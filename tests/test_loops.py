@@ -207,3 +207,25 @@ def test_a_reduction_inside_a_nest_of_one_trip_is_still_shared_out():
     x = uniform((1, 1, 512, 1024))
     assert_close(total(x), np.exp(f64(x)).sum(2))
     assert max(np.prod(kernel.grid) for kernel in total.explain(x).kernels) >= min(CpuModel().workers, 2)
+
+
+def test_ops_that_depend_on_a_box_see_the_carry_as_it_is_cut(kernel):
+    """Each of these was traced for the whole initial value, before the body turned out to cut it."""
+
+    @kernel
+    def bodies(x, rows):
+        def looped(step):
+            return jt.loop(0, 1, lambda _, c: step(c) + x[:rows], jt.ones(x.shape))[0, 0]
+
+        def inner(c):
+            return jt.sum(jt.loop(0, 1, lambda _, total: total + c, jt.zeros(x.shape)))
+
+        return [
+            looped(lambda c: jt.sum(jt.fill(c, 2))),
+            looped(lambda c: jt.sum(jt.fill(c).reshape(2, -1))),
+            looped(lambda c: jt.sum(jt.concatenate([c, c]))),
+            looped(lambda c: jt.sum(jt.pad(c, ((0, 1), (0, 0)), constant_values=3))),
+            looped(inner),
+        ]
+
+    assert bodies(np.zeros((4, 3), np.float32), 1) == [3 + 2 * 9, 3, 6, 3 + 9, 3]

@@ -54,12 +54,23 @@ def settle(init: Sequence[Var], build: BuildBodies) -> tuple[Sequence[Var], list
                 return init, bodies
             if not rewriter.hoist_reads(bodies):
                 raise _changing_box(*lost)
-        init, bodies = cut, build(cut, (rewriter, bodies))
-        if rewriter.changed_a_box_that_python_read():
-            bodies = build(init, None)
+        init, bodies = cut, _copies(cut, bodies, rewriter, build) or build(cut, None)
     raise BoxError(
         "the valid box of a loop's carry shrinks on every trip; use `jt.fill` on the body's result"
     )
+
+
+def _copies(
+    init: Sequence[Var], bodies: Sequence[Region], rewriter: _Hoister, build: BuildBodies
+) -> list[Region] | None:
+    """`bodies` for carries with smaller boxes, unless the Python might trace something else for those."""
+    if any("body" in eqn.params for body in bodies for eqn in body.walk()):  # inner carries settle anew
+        return None
+    try:
+        copies = build(init, (rewriter, bodies))
+    except BoxError:
+        return None
+    return None if rewriter.changed_a_box_that_python_read() else copies
 
 
 def _promoted(var: Var, result: Var) -> Var:

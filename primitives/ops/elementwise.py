@@ -39,7 +39,7 @@ map_p = Op("map", _infer_map, lambda *xs, fn: fn.apply(*(x.data for x in xs)), _
 
 
 def _signature(tensors: Sequence[Tensor]) -> Signature:
-    return tuple((x.dtype, x.type.weak) for x in tensors)
+    return tuple((x.dtype, x.weak_type) for x in tensors)
 
 
 def _emit(fn: ScalarFn, tensors: Sequence[Tensor]) -> Tensor:
@@ -186,13 +186,13 @@ def power(x: Any, exponent: Any) -> Tensor:
 def astype(x: Any, dtype: Any) -> Tensor:
     """Casts. Float to int saturates, and NaN gives 0."""
     x, dtype = as_tensor(x), as_dtype(dtype)
-    if x.dtype == dtype and not x.type.weak:
+    if x.dtype == dtype and not x.weak_type:
         return x
     return _configured("astype", x, dtype)
 
 
 def common_dtype(*tensors: Tensor) -> np.dtype:
-    samples = (x.dtype.type(0).item() if x.type.weak else x.dtype for x in tensors)  # Python numbers are weak
+    samples = (x.dtype.type(0).item() if x.weak_type else x.dtype for x in tensors)  # Python numbers are weak
     try:
         return as_dtype(jnp.result_type(*samples))
     except ValueError as error:
