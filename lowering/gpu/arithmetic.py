@@ -15,8 +15,8 @@ from jax import lax
 
 from jtile.lowering.gpu import device
 from jtile.lowering.gpu.indices import choose, like, spread
-from jtile.primitives.ops.reductions import is_float
 from jtile.primitives.ops.scalar_fn import ScalarFn
+from jtile.primitives.types import is_float
 
 # The `lax` primitives that CUDA's math library computes, with their names in MLIR.
 _LIBRARY = {
@@ -32,7 +32,9 @@ _LIBRARY = {
 
 
 def carrier(dtype: np.dtype) -> np.dtype:
-    return np.dtype(np.float32 if is_float(dtype) else np.uint32 if dtype.kind == "u" else np.int32)
+    if is_float(dtype):
+        return np.dtype(np.float32)
+    return np.dtype(np.uint32 if dtype.kind == "u" else np.int32)
 
 
 def cast(x: Any, dtype: Any) -> Any:

@@ -52,9 +52,11 @@ class HopperModel(CostModel):
             return matrices * math.prod(-(-side // 64) for side in sides) * _WGMMA
         if op.name == "matmul":
             return math.prod(result) * operands[0][-1] * _ELEMENT
-        shapes = (
-            operands[1:] if op.name == "assemble" else [result] if op.name == "view" else [*operands, result]
-        )
+        shapes = [*operands, result]
+        if op.name == "assemble":
+            shapes = list(operands[1:])
+        elif op.name == "view":
+            shapes = [result]
         steps = len(params["fn"].jaxpr.eqns) if op.name == "map" else params.get("k", 1)
         return steps * max(map(math.prod, shapes)) * _ELEMENT
 

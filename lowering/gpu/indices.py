@@ -51,11 +51,15 @@ def mul(x: Any, factor: int) -> Any:
 
 def div(x: Any, by: int) -> Any:
     """Right where `x` is not negative."""
-    return x // by if isinstance(x, int) else x if by == 1 else lax.div(x, like(by, x))
+    if isinstance(x, int):
+        return x // by
+    return x if by == 1 else lax.div(x, like(by, x))
 
 
 def rem(x: Any, by: int) -> Any:
-    return 0 if by == 1 else x % by if isinstance(x, int) else lax.rem(x, like(by, x))
+    if by == 1:
+        return 0
+    return x % by if isinstance(x, int) else lax.rem(x, like(by, x))
 
 
 def cdiv(x: Any, by: int) -> Any:
@@ -100,14 +104,14 @@ def ravel(index: Sequence[Any], shape: Sequence[int]) -> Any:
 def unravel(place: Any, shape: Sequence[int]) -> Index:
     """The first axis that is longer than 1 takes any excess."""
     first = next((axis for axis, size in enumerate(shape) if size > 1), None)
+
+    def coordinate(axis: int, stride: int) -> Any:
+        steps = div(place, stride)
+        return steps if axis == first else rem(steps, shape[axis])
+
     return tuple(
-        0 if size == 1 else div(place, stride) if axis == first else rem(div(place, stride), size)
-        for axis, (size, stride) in enumerate(zip(shape, strides(shape)))
+        0 if shape[axis] == 1 else coordinate(axis, stride) for axis, stride in enumerate(strides(shape))
     )
-
-
-def replaced(index: Index, axis: int, value: Any) -> Index:
-    return (*index[:axis], value, *index[axis + 1 :])
 
 
 def repeat(count: Any, body: Callable[[Any, Any], Any], carry: Any, dtype: Any) -> Any:

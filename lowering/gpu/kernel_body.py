@@ -53,8 +53,7 @@ class KernelBody(Evaluator):
         super().__init__()
         self.block, self.grid, self.share, self.matrices = block, grid, share, matrices
         self.counters: dict[Eqn, tuple[Any, GridAxis]] = {}
-        regions = [body, *(region for eqn in body.walk() for region in eqn.regions)]
-        self.mutable = frozenset().union(*map(overwritten, regions))
+        self.mutable = frozenset().union(*map(overwritten, body.all_regions()))
         self.reused, self.operands = _reused(body), operand_matrices(body)
         block.live = self.values.values
 
@@ -142,7 +141,8 @@ class KernelBody(Evaluator):
             tile = self.block.stored(tile, src.aval, box)
         # Other blocks of the grid may add to the same place.
         shared = self.grid and not target.slot and dst.aval.dtype in ATOMIC_TYPES
-        how: Store = "set" if not eqn.params["add"] else "add atomically" if shared else "add"
+        adding: Store = "add atomically" if shared else "add"
+        how: Store = adding if eqn.params["add"] else "set"
 
         def visit(index: Index, inside: Any) -> None:
             target.store(tuple(map(ix.add, index, starts)), tile.at(index), inside, how)

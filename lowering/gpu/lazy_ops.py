@@ -20,7 +20,7 @@ from jtile.lowering.gpu.tiles import Seen, Tile, constant, undefined
 from jtile.primitives.ir import Boxed, Eqn
 from jtile.primitives.ops.packing import blocking
 from jtile.primitives.ops.shapes import reshape_groups
-from jtile.primitives.types import Shape
+from jtile.primitives.types import Shape, replaced
 
 
 def _moved(x: Boxed, source: Callable[[Index], Sequence[Any]]) -> Tile:
@@ -115,7 +115,7 @@ def _fill(_: Block, eqn: Eqn, x: Boxed, value: Boxed) -> Tile:
 def _gather(block: Block, eqn: Eqn, x: Boxed, places: Boxed, default: Boxed, *, axis: int) -> Tile:
     def element(index: Index, seen: Seen) -> Any:
         place = block.index(places.data.at(unbroadcast(index, eqn.invars[1].aval.shape), seen))
-        found = x.data.at(ix.replaced(unbroadcast(index, eqn.invars[0].aval.shape), axis, place), seen)
+        found = x.data.at(replaced(unbroadcast(index, eqn.invars[0].aval.shape), axis, place), seen)
         return ix.choose(ix.within(place, x.box[axis]), found, default.data.at((), seen))
 
     return Tile(element, [x.data, places.data, default.data], 2)

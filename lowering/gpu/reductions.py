@@ -18,9 +18,9 @@ from jtile.lowering.gpu.indices import Index
 from jtile.lowering.gpu.lazy_ops import unbroadcast
 from jtile.lowering.gpu.tiles import Memory, Seen, Tile
 from jtile.primitives.ir import Boxed, Eqn
-from jtile.primitives.ops.reductions import identity, is_float
+from jtile.primitives.ops.reductions import identity
 from jtile.primitives.ops.sorting import ranks
-from jtile.primitives.types import Shape
+from jtile.primitives.types import Shape, is_float, replaced
 
 _COMBINE = {"sum": lax.add, "prod": lax.mul, "max": lax.max, "min": lax.min}
 _REDUCE = {"sum": lax.reduce_sum, "prod": lax.reduce_prod, "max": lax.reduce_max, "min": lax.reduce_min}
@@ -87,7 +87,7 @@ def _scan(block: Block, eqn: Eqn, x: Boxed, *, kind: str, axis: int, reverse: bo
         def element(index: Index, _: Seen) -> Any:
             back = ix.add(index[axis], distance if reverse else ix.mul(distance, -1))
             own = before.at(index)
-            joined = _COMBINE[kind](own, before.at(ix.replaced(index, axis, back)))
+            joined = _COMBINE[kind](own, before.at(replaced(index, axis, back)))
             return ix.choose(ix.within(back, x.box[axis]), narrowed(joined, type_.dtype), own)
 
         block.write(after, Tile(element, [before]), x.box)
@@ -129,7 +129,7 @@ def _topk(block: Block, eqn: Eqn, x: Boxed, *, k: int, largest: bool) -> list[Me
                 as_index(row | {last: rank}),
                 ix.both(wanted, ix.below(vector.columns.numbers, 1)),
             )
-            values.store(index, x.data.at(ix.replaced(index, last, block.index(place))), first_lane)
+            values.store(index, x.data.at(replaced(index, last, block.index(place))), first_lane)
             positions.store(index, place, first_lane)
             return key, place
 
@@ -153,14 +153,12 @@ def _scatter(
 
     def one_position(position: Any, _: None) -> None:
         def visit(index: Index, inside: Any) -> None:
-            source = ix.replaced(index, axis, position)
+            source = replaced(index, axis, position)
             place = block.index(places.data.at(unbroadcast(source, narrow)))
             wanted = ix.both(inside, ix.within(place, dst.box[axis]))
-            result.store(
-                ix.replaced(index, axis, place), src.data.at(source), wanted, "add" if add else "set"
-            )
+            result.store(replaced(index, axis, place), src.data.at(source), wanted, "add" if add else "set")
 
-        block.sweep(ix.replaced(wide, axis, 1), ix.replaced(tuple(box), axis, 1), visit)
+        block.sweep(replaced(wide, axis, 1), replaced(tuple(box), axis, 1), visit)
 
     block.repeat(box[axis], one_position)
     return result
