@@ -147,3 +147,11 @@ def test_the_checks_notice_a_fault_in_the_emitter(kernel, monkeypatch, fault):
     a, b = uniform((8, 64), jnp.bfloat16), uniform((80, 64), jnp.bfloat16, seed=1)
     with pytest.raises((AssertionError, jax.errors.JaxRuntimeError), match=r"(?i)race|relative error"):
         assert_close(product(a, b, 3), np.flip(-f64(a) @ f64(b[3:67]), 1))
+
+
+@pytest.mark.slow
+def test_tuning_keeps_the_result(kernel, tmp_path):
+    a, b = uniform((8, 256), jnp.bfloat16), uniform((256, 128), jnp.bfloat16, seed=1)
+    tuned = jt.tune(kernel(jt.matmul), a, b, cache_dir=tmp_path, candidates=2, progress=False)
+    assert_close(tuned(a, b), f64(a) @ f64(b))
+    assert any((tmp_path / "tuning").iterdir())
