@@ -19,7 +19,7 @@ TURNS = 5
 TURN_SECONDS, TURN_CALLS = 0.01, 3  # a turn repeats a short call at least so long and so often
 SHORT_SECONDS = 0.1
 BUDGET_SECONDS = 1.0  # a contender that has used this much sits out the remaining turns
-SETTLE_SECONDS = 0.01  # for the previous contender's threads to stop spinning
+SETTLE_SECONDS, SETTLE_TRIES = 0.01, 50
 
 
 class Call:
@@ -109,9 +109,18 @@ def take_turns(contenders: dict[str, Call]) -> dict[str, float]:
     for _ in range(TURNS):
         for name, call in contenders.items():
             if sum(samples[name]) < BUDGET_SECONDS:
-                time.sleep(SETTLE_SECONDS)
+                _settle()
                 samples[name] += _turn(call)
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _settle() -> None:
+    """Waits until the last contender's threads are idle: they spin, or free its memory, after it returns."""
+    for _ in range(SETTLE_TRIES):
+        before = time.process_time()
+        time.sleep(SETTLE_SECONDS)
+        if time.process_time() - before < SETTLE_SECONDS / 10:
+            return
 
 
 def _turn(call: Call) -> list[float]:
