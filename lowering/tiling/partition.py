@@ -10,7 +10,7 @@ from jtile.lowering.tiling.dataflow import Dataflow
 from jtile.lowering.tiling.legality import tiles_together
 from jtile.lowering.tiling.merge import Group, GroupGraph, merge_scopes, merge_units
 from jtile.lowering.tiling.model import CostModel, Tiling
-from jtile.lowering.tiling.problem import TileProblem, is_tileable
+from jtile.lowering.tiling.problem import TileProblem, is_tileable, writes_out
 from jtile.lowering.tiling.split import partial_p, tile_op
 from jtile.primitives.ir import Eqn, Region
 from jtile.primitives.ops.creation import full_p
@@ -121,17 +121,14 @@ class Partition:
 
     def _extends(self, group: Group, own: Group) -> bool:
         """Whether `own` is just more elementwise steps on a result of `group`, which always pays."""
-        last, inside = group.ops[-1], set(group.ops)
-        shape, operands = last.outvars[0].aval.shape, {var for eqn in own.ops for var in eqn.invars}
-        if not all(eqn.primitive is map_p and eqn.outvars[0].aval.shape == shape for eqn in (last, *own.ops)):
+        ops, flow = [*group.ops, *own.ops], self.flow
+        read = {flow.makers.get(var) for eqn in own.ops for var in eqn.invars}
+        steps = [*(eqn for eqn in group.ops if eqn in read), *own.ops]
+        shape = own.ops[0].outvars[0].aval.shape
+        if not all(eqn.primitive is map_p and eqn.outvars[0].aval.shape == shape for eqn in steps):
             return False
-        views = [
-            var
-            for eqn in (*group.ops, *own.ops)
-            for var in eqn.invars
-            if self.flow.makers.get(var) in self.flow.free
-        ]
-        return last.outvars[0] in operands and self.flow.sources(views).isdisjoint(inside.union(own.ops))
+        views = [var for eqn in ops for var in eqn.invars if flow.makers.get(var) in flow.free]
+        return not any(map(writes_out, ops)) and flow.sources(views).isdisjoint(ops)
 
     def _join_vector_groups(self) -> None:
         """Joins all the groups around a tensor, which may pay where no two of them did on their own."""
