@@ -7,6 +7,9 @@ import numpy as np
 import jtile as jt
 from benchmarks.goals import faster
 from benchmarks.harness import Call, Row, Workload, uniform, xla
+from examples.chunked_scan import linear_attention
+from examples.cross_entropy import cross_entropy
+from examples.segment_sums import segment_sums
 
 
 def integers(shape, high, dtype="int32", low=0):
@@ -42,23 +45,6 @@ def quantised_mlp_in_jax(x, w1, s1, w2, s2):
     return quantised_layer(jnp, dot, jax.nn.relu(quantised_layer(jnp, dot, x, w1, s1)), w2, s2)
 
 
-@jt.kernel
-def linear_attention(q, k, v):
-    """A chunked scan: causal attention without the softmax, carrying a state from chunk to chunk."""
-    heads, length, width = q.shape
-
-    def head(h, out):
-        def chunk(t, carry):
-            state, out = carry
-            qc, kc, vc = (jt.fill(x[h, jt.ds(t, 64)]) for x in (q, k, v))
-            y = jt.tril(qc @ kc.T) @ vc + qc @ state
-            return state + kc.T @ vc, out.at[h, jt.ds(t, 64)].set(y)
-
-        return jt.loop(0, length, chunk, (jt.zeros((width, width)), out), step=64)[1]
-
-    return jt.loop(0, heads, head, jt.zeros(q.shape))
-
-
 def linear_attention_in_jax(q, k, v):
     qc, kc, vc = (x.reshape(x.shape[0], -1, 64, x.shape[2]) for x in (q, k, v))
     sums = kc.mT @ vc
@@ -66,26 +52,10 @@ def linear_attention_in_jax(q, k, v):
     return (jnp.tril(qc @ kc.mT) @ vc + qc @ states.swapaxes(0, 1)).reshape(q.shape)
 
 
-@jt.kernel
-def cross_entropy(logits, labels):
-    chosen = jt.take_along_axis(logits, labels[:, None], 1)
-    return jt.mean(jt.logsumexp(logits, 1, keepdims=True) - chosen)
-
-
 def cross_entropy_in_jax(logits, labels):
     return jnp.mean(
         jax.nn.logsumexp(logits, 1, keepdims=True) - jnp.take_along_axis(logits, labels[:, None], 1)
     )
-
-
-@jt.kernel
-def segment_sums(x, starts):
-    def segment(s, out):
-        rows = x[jt.read(starts, s) : jt.read(starts, s + 1)]
-        return out.at[s].set(jt.sum(rows, 0))
-
-    count = starts.shape[0] - 1
-    return jt.loop(0, count, segment, jt.zeros((count, x.shape[1])))
 
 
 def segment_sums_in_jax(x, starts):
