@@ -9,10 +9,12 @@ from typing import Any, Generic, TypeVar
 
 import jax
 from jax._src import config
+from jax.extend import core
 
 # Importing this adds a setting to the key of `jit`. Left to Pallas, it would make a kernel compile twice.
-from jax.experimental.pallas import fuser  # noqa: F401
-from jax.extend import core
+# Older JAX has no such setting, and there the import needs a package that may be missing.
+with contextlib.suppress(ImportError):
+    from jax.experimental.pallas import fuser  # noqa: F401
 
 HAS_MOSAIC_GPU_KERNELS = jax.__version_info__ >= (0, 11, 2)
 _T = TypeVar("_T")
