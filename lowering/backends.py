@@ -12,7 +12,6 @@ from jtile.lowering.cpu.call import native_kernel
 from jtile.lowering.cpu.costs import CpuModel
 from jtile.lowering.evaluate import Evaluator
 from jtile.lowering.gpu import support as gpu
-from jtile.lowering.gpu.costs import HopperModel
 from jtile.lowering.pallas.launches import Launcher, interpreted
 from jtile.lowering.pipeline import stages
 from jtile.lowering.tiling.model import CostModel
@@ -29,7 +28,7 @@ class Backend(NamedTuple):
 _BACKENDS = {
     "cpu": Backend(CpuModel, lambda: Launcher(native_kernel), "cpu"),
     "interpret": Backend(CpuModel, lambda: Launcher(interpreted)),
-    "gpu": Backend(lambda: HopperModel(strict=True), gpu.launcher, "cuda"),
+    "gpu": Backend(lambda: gpu.model(strict=True), gpu.launcher, "cuda"),
     "xla": Backend(lambda: None, Evaluator),
 }
 BACKENDS = ("auto", *_BACKENDS)
@@ -49,7 +48,7 @@ def home_platform(name: str) -> str:
 
 def choose_backend(name: str, platform: str | None) -> tuple[str, Backend]:
     if name == "auto" and platform == "cuda" and not gpu.obstacle():
-        return "gpu", _BACKENDS["gpu"]._replace(model=lambda: HopperModel(strict=False))
+        return "gpu", _BACKENDS["gpu"]._replace(model=lambda: gpu.model(strict=False))
     if name == "auto":
         name = "cpu" if platform == "cpu" else "xla"
     backend = _BACKENDS[name]

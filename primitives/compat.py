@@ -12,8 +12,7 @@ from jax._src import config
 from jax.extend import core
 
 # Importing this adds a setting to the key of `jit`. Left to Pallas, it would make a kernel compile twice.
-# Older JAX has no such setting, and there the import needs a package that may be missing.
-with contextlib.suppress(ImportError):
+if jax.__version_info__ >= (0, 11):
     from jax.experimental.pallas import fuser  # noqa: F401
 
 HAS_MOSAIC_GPU_KERNELS = jax.__version_info__ >= (0, 11, 2)

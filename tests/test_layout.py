@@ -2,6 +2,8 @@
 
 import ast
 import importlib.util
+import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
@@ -54,3 +56,9 @@ def test_private_jax_is_imported_only_by_compat():
 def test_every_package_is_installed():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     assert {package_of(path) for path in SOURCES} <= set(listed)
+
+
+def test_importing_jtile_leaves_mosaic_gpu_alone():
+    """On JAX 0.10 it needs a package that JAX does not install."""
+    code = "import sys, jtile; assert 'jtile.lowering.gpu.device' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)

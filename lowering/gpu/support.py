@@ -5,6 +5,7 @@ from __future__ import annotations
 import jax
 
 from jtile.lowering.evaluate import Evaluator
+from jtile.lowering.tiling.model import CostModel
 from jtile.primitives import compat
 from jtile.primitives.errors import UnsupportedError
 
@@ -24,3 +25,12 @@ def launcher() -> Evaluator:
     from jtile.lowering.gpu.launches import GpuLauncher
 
     return GpuLauncher()
+
+
+def model(strict: bool) -> CostModel:
+    """Imports Mosaic GPU only now: a CPU does not need it, and older JAX cannot always import it."""
+    if not compat.HAS_MOSAIC_GPU_KERNELS:
+        raise UnsupportedError(f"the 'gpu' back end is not available: {obstacle()}; use 'auto'")
+    from jtile.lowering.gpu.costs import HopperModel
+
+    return HopperModel(strict=strict)
