@@ -28,6 +28,7 @@ def gate_score_in_float64(x, w1, w2):
 
 
 def milliseconds(function, *args):
+    time.sleep(0.15)  # XLA frees its temporaries after it has returned, which would slow the next call
     start = time.perf_counter()
     function(*args).block_until_ready()
     return 1e3 * (time.perf_counter() - start)
