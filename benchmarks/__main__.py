@@ -18,7 +18,7 @@ import jax
 from benchmarks import context, pytorch, rows
 from benchmarks.goals import Mean, Result, Verdict
 from benchmarks.harness import Row, measure
-from jtile.lowering.cpu import limits
+from jtile.lowering.cpu.machine import limits
 
 LINE = "{:<44} {:>9} {:>7} {:>9} {:>7} {:>9} {:>8}  {}"
 HEADINGS = ("row", "jtile", "speedup", "floor", "error", "1st call", "temp", "peers")

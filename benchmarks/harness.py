@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.goals import Goal, Result
-from jtile.lowering.cpu import limits
+from jtile.lowering.cpu.machine import limits
 
 TURNS = 5
 TURN_SECONDS, TURN_CALLS = 0.01, 3  # a turn repeats a short call at least so long and so often

@@ -13,9 +13,9 @@ import numpy as np
 from jtile.primitives.errors import ArgumentError, DTypeError, TraceError
 from jtile.primitives.ir import require_visible
 from jtile.primitives.scalars.scalar import Scalar
+from jtile.primitives.signatures import mismatch
 from jtile.primitives.storage.trees import describe, outline
-from jtile.primitives.tensor import Tensor
-from jtile.primitives.types import default_int
+from jtile.primitives.tensor import Tensor, require_fit
 
 
 def require_argument(what: str, leaf: Any) -> None:
@@ -24,9 +24,7 @@ def require_argument(what: str, leaf: Any) -> None:
         raise TraceError(f"{what} is the symbolic {leaf!r}; pass an int") from None
     if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.is_deleted():
         raise ArgumentError(f"{what} was donated or deleted; pass the result that replaced it") from None
-    limits = np.iinfo(default_int())
-    if isinstance(leaf, int) and not limits.min <= leaf <= limits.max:
-        raise ArgumentError(f"{what} is {leaf}, which does not fit in {limits.dtype}") from None
+    require_fit(what, leaf)
     dtype = getattr(leaf, "dtype", object)
     if not (isinstance(leaf, numbers.Real) or dtype == np.bool_ or jax.dtypes.issubdtype(dtype, np.number)):
         raise DTypeError(
@@ -34,12 +32,9 @@ def require_argument(what: str, leaf: Any) -> None:
         ) from None
 
 
-def bind(name: str, signature: inspect.Signature, args: tuple, kwargs: dict) -> inspect.BoundArguments:
-    try:
-        return signature.bind(*args, **kwargs)
-    except TypeError as error:
-        plain = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
-        raise DTypeError(f"{name}{inspect.Signature(plain)}: {error}") from None
+def may_be_cut(leaf: Any) -> bool:
+    """Whether `leaf` is one of NumPy's 64-bit integers, which JAX may narrow with no check."""
+    return isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.itemsize == 8 and leaf.dtype.kind in "iu"
 
 
 class Parameter(NamedTuple):
@@ -76,7 +71,7 @@ def matching_leaves(
     try:
         bound = signature.bind_partial(*args, **kwargs)
     except TypeError as error:
-        raise DTypeError(f"{what}{signature}: {error}") from None
+        raise mismatch(what, signature, kwargs, error) from None
     leaves = []
     for traced, now in zip(parameters, Parameter.of_call(bound, [p.name for p in parameters if p.static])):
         label = f"the argument {traced.name!r} of {what}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 from typing import Any
@@ -16,59 +17,73 @@ from jtile.primitives import compat
 from jtile.primitives.ir import Region
 from jtile.sharding import on_one_device, result_types, varying_alike
 
-# Params: `program`, whose results are fully valid; `backend`; the kernel's `name`; and `check`.
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """The one param of a kernel call. It also keeps JAX from taking `program` for one of its own jaxprs."""
+
+    program: Region  # its results are fully valid
+    backend: str
+    name: str
+    check: bool
+
+    def __call__(self, *arrays: Any) -> list[Any]:
+        return kernel_p.bind(*varying_alike(arrays), call=self)
+
+    def replace(self, **changes: Any) -> Call:
+        return dataclasses.replace(self, **changes)
+
+    def __repr__(self) -> str:
+        return f"{self.name} {self.program}"
+
+
 kernel_p = core.Primitive("jtile")
 kernel_p.multiple_results = True
 
 
-def call_program(*arrays: Any, **params: Any) -> list[Any]:
-    return kernel_p.bind(*varying_alike(arrays), **params)
-
-
 @kernel_p.def_abstract_eval
-def _abstract_eval(*operands: Any, program: Region, **_: Any) -> list[Any]:
-    return result_types(operands, program.outvars)
+def _abstract_eval(*operands: Any, call: Call) -> list[Any]:
+    return result_types(operands, call.program.outvars)
 
 
 @functools.lru_cache(maxsize=256)
-def _jitted(**params: Any) -> Any:
-    return jax.jit(functools.partial(kernel_p.bind, **params))
+def _jitted(call: Call) -> Any:
+    return jax.jit(functools.partial(kernel_p.bind, call=call))
 
 
 @kernel_p.def_impl
-def _impl(*arrays: Any, **params: Any) -> list[Any]:
-    with jax.disable_jit(False):
-        return _jitted(**params)(*arrays)
+def _impl(*arrays: Any, call: Call) -> list[Any]:
+    with jax.disable_jit(False), compat.staging():
+        return _jitted(call)(*arrays)
 
 
-def _lower(platform: str | None, context: Any, *operands: Any, **params: Any) -> Any:
-    run = functools.partial(run_program, platform=platform, x64=jax.config.jax_enable_x64, **params)
+def _lower(platform: str | None, context: Any, *operands: Any, call: Call) -> Any:
+    run = functools.partial(run_program, platform=platform, x64=jax.config.jax_enable_x64, **vars(call))
     local = context.replace(
         avals_in=on_one_device(context.avals_in), avals_out=on_one_device(context.avals_out)
     )
-    with jax.enable_x64(True), jax.disable_jit(False), compat.without_mesh():
+    with jax.enable_x64(True), jax.disable_jit(False), compat.without_mesh(), compat.staging():
         return mlir.lower_fun(run)(local, *operands)
 
 
 def _drop_unused(wanted: list[bool], *args: Any) -> tuple[list[bool], Any]:
     """JAX's dead-code rule, by which residuals that no derivative reads are never stored."""
     eqn = args[-1]
+    call = eqn.params["call"]
     if not any(wanted) and not eqn.effects:
         return [False] * len(eqn.invars), None
-    if eqn.params["check"]:  # faults in unused work are faults too
+    if call.check:  # faults in unused work are faults too
         return [True] * len(eqn.invars), eqn
-    program, needed = trimmed(eqn.params["program"], tuple(wanted))
+    program, needed = trimmed(call.program, tuple(wanted))
     invars, outvars = (
         list(itertools.compress(eqn.invars, needed)),
         list(itertools.compress(eqn.outvars, wanted)),
     )
     return list(needed), eqn.replace(
-        invars=invars, outvars=outvars, params={**eqn.params, "program": program}
+        invars=invars, outvars=outvars, params={"call": call.replace(program=program)}
     )
 
 
 partial_eval.dce_rules[kernel_p] = _drop_unused
-
-
 for _platform in ("cpu", "cuda", None):
     mlir.register_lowering(kernel_p, functools.partial(_lower, _platform), platform=_platform)

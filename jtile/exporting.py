@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jtile.lowering.cpu.runtime import FFI_TARGET
+from jtile.lowering.cpu.runtime.custom_call import FFI_TARGET
 from jtile.primitives.errors import DTypeError, UnsupportedError
 
 

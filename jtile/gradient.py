@@ -1,24 +1,32 @@
-"""`with_gradient`: a kernel that brings its own backward pass, and still works under `jax.jvp`."""
+"""`with_gradient`: a function that brings its own backward pass, which becomes part of the program."""
 
 from __future__ import annotations
 
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero, zero_from_primal
-from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+import numpy as np
 
+from jtile.primitives.checks import checking
+from jtile.primitives.control.gradient import build_gradient
 from jtile.primitives.errors import DTypeError, ShapeError
-from jtile.primitives.ops.elementwise import astype
-from jtile.primitives.ops.packing import Packed, pack
-from jtile.primitives.types import is_float
+from jtile.primitives.ir import Eqn, Region, Var, current_scope, is_tracing
+from jtile.primitives.ops.elementwise import astype, stop_gradient
+from jtile.primitives.ops.packing import Packed
+from jtile.primitives.rewriter import Rewriter
+from jtile.primitives.signatures import bind, naming_arguments
+from jtile.primitives.tensor import Tensor, as_tensor
+from jtile.primitives.types import TensorType, is_float
+from jtile.standalone import call_as_kernel
 
 Arguments = dict[str, Any]
+# The functions whose rules are being traced. A rule may call its own function, which must not start again.
+_open_rules: ContextVar[tuple[WithGradient, ...]] = ContextVar("open_rules", default=())
 
 
 class WithGradient:
@@ -27,7 +35,8 @@ class WithGradient:
     def __init__(self, backward: Callable[..., Arguments], forward: Callable[..., Any]) -> None:
         if not callable(backward) or not inspect.isfunction(forward):
             raise DTypeError("with_gradient takes a function, and decorates a plain one, beneath `jt.kernel`")
-        kinds = {parameter.kind.name for parameter in inspect.signature(forward).parameters.values()}
+        self.signature = inspect.signature(forward)
+        kinds = {parameter.kind.name for parameter in self.signature.parameters.values()}
         if not kinds <= {"POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY"}:
             raise DTypeError(
                 f"with_gradient passes arguments by name, so {forward.__name__} must take them so"
@@ -36,148 +45,87 @@ class WithGradient:
         self.forward, self.backward = forward, backward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._pair(*args, **kwargs)[0]
+        if not is_tracing():
+            return call_as_kernel(self, args, kwargs, retrace=True)
+        bound = bind(self.forward.__name__, self.signature, args, kwargs)
+        given = {name: _float_tensors(x) for name, x in bound.arguments.items()}
+        inputs = [x.ir for tensors in given.values() for x in tensors]
+        bound.apply_defaults()
 
-    def _pair(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        if not isinstance(pair := self.forward(*args, **kwargs), tuple) or len(pair) != 2:
+        eqns = current_scope().eqns
+        start = len(eqns)
+        if not isinstance(pair := self.forward(**bound.arguments), tuple) or len(pair) != 2:
             raise DTypeError(f"{self.forward.__name__} has a gradient, so must return (result, residuals)")
-        return pair
+        result, residuals = pair
+        leaves, tree = jax.tree.flatten(result)
+        values = [as_tensor(x).ir for x in leaves if _holds_floats(x)]
+        if not values or not inputs or self in _open_rules.get():
+            return result
+        enclosed = _through_closures(eqns[start:], inputs, values)
 
-    def stage(
-        self, plain: Callable[..., Any], run: Callable[..., Any], dynamic: Arguments, fixed: Arguments
-    ) -> Any:
-        """`plain(**dynamic)`, with its transpose replaced. `run(fn, *trees)` calls `fn` as a kernel."""
-        leaves, tree = jax.tree.flatten(dynamic)
-        given = jax.tree.leaves(dynamic, is_leaf=lambda x: isinstance(x, Packed))
+        def rebuilt(floats: Sequence[Var], other: Callable[[Any], Any]) -> Any:
+            tensors = map(Tensor, floats)
+            return jax.tree.unflatten(tree, [next(tensors) if _holds_floats(x) else other(x) for x in leaves])
 
-        def primal(*leaves: Any) -> Any:
-            return plain(**jax.tree.unflatten(tree, leaves))
+        def backward(*cotangents: Var) -> list[Var]:
+            gradients = self.backward(residuals, rebuilt(cotangents, lambda _: None), **bound.arguments)
+            return [*_matched(gradients, given), *(cotangents if enclosed else ())]
 
-        def forward(dynamic: Arguments) -> Any:
-            return self._pair(**fixed, **dynamic)
+        return rebuilt(self._with_rule(values, [*inputs, *enclosed], backward), lambda x: x)
 
-        def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
-            out, residuals = run(forward, jax.tree.unflatten(tree, primals))
-            results, out_tree = jax.tree.flatten(out)
-            floats = [n for n, x in enumerate(results) if _holds_floats(x)]
-            moving = [
-                n for n, x in enumerate(tangents) if not isinstance(x, SymbolicZero) and _holds_floats(x)
-            ]
-
-            def push(known: Any, tangents: Sequence[Any]) -> list[Any]:
-                def partial(*values: Any) -> list[Any]:
-                    results = jax.tree.leaves(primal(*_replaced(known[0], moving, values)))
-                    return [results[n] for n in floats]
-
-                return jax.jvp(partial, [known[0][n] for n in moving], list(tangents))[1]
-
-            def backward(residuals: Any, d_out: Any, dynamic: Arguments) -> list[Any]:
-                gradients = _matched(self.backward(residuals, d_out, **fixed, **dynamic), dynamic)
-                return [_stored_like(given[n], gradients[n]) for n in moving]
-
-            def pull(known: Any, cotangents: Sequence[Any]) -> list[Any]:
-                d_out = jax.tree.unflatten(out_tree, _replaced([None] * len(results), floats, cotangents))
-                return run(backward, known[1], d_out, jax.tree.unflatten(tree, known[0]))
-
-            like, moved = [results[n] for n in floats], [tangents[n] for n in moving]
-            pushed = _linear(push, pull, like, (list(primals), residuals), moved)
-            zeros = [zero_from_primal(x, symbolic_zeros=True) for x in results]
-            return out, jax.tree.unflatten(out_tree, _replaced(zeros, floats, pushed))
-
-        differentiable = jax.custom_jvp(primal)
-        differentiable.defjvp(rule, symbolic_zeros=True)
-        return differentiable(*leaves)
+    def _with_rule(self, values: list[Var], inputs: list[Var], backward: Callable[..., Any]) -> list[Var]:
+        token = _open_rules.set((*_open_rules.get(), self))
+        try:
+            with checking(False):
+                return build_gradient(values, inputs, backward)
+        except Exception as error:  # it matters only to a caller that differentiates
+            return build_gradient(values, inputs, lambda *_: [], refusal=error)
+        finally:
+            _open_rules.reset(token)
 
 
+@naming_arguments
 def with_gradient(backward: Callable[..., Arguments]) -> Callable[[Callable[..., Any]], WithGradient]:
     """Decorates a jtile function that returns `(result, residuals)`; its callers see just the result.
 
-    For `jax.grad`, the jtile function `backward(residuals, d_result, **arguments)` gives a dict with
-    the gradient of each argument that holds floats. Under `jax.jvp`, and inside another kernel, the
-    function is differentiated like any other.
+    The jtile function `backward(residuals, d_result, **arguments)` gives a dict with the gradient of each
+    argument that holds floats. The rule holds wherever the function is called, and `jax.jvp` uses its
+    transpose. Tensors that the function closes over get their ordinary derivatives.
     """
     return functools.partial(WithGradient, backward)
 
 
 def _holds_floats(x: Any) -> bool:
-    return hasattr(x, "dtype") and is_float(x.dtype)
+    return hasattr(x, "dtype") and hasattr(x, "shape") and not isinstance(x, type) and is_float(x.dtype)
 
 
-def _replaced(items: Sequence[Any], places: Sequence[int], values: Sequence[Any]) -> list[Any]:
-    new = dict(zip(places, values, strict=True))
-    return [new.get(place, item) for place, item in enumerate(items)]
+def _float_tensors(tree: Any) -> list[Tensor]:
+    leaves = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, Packed))
+    return [as_tensor(x) for x in leaves if _holds_floats(x) and not isinstance(x, np.generic)]
 
 
-def _stored_like(argument: Any, gradient: Any) -> Any:
-    """A kernel sees a packed argument unpacked, but JAX wants the gradient of its raw data."""
-    return pack(gradient, argument.layout).data if isinstance(argument, Packed) else gradient
+def _through_closures(eqns: Sequence[Eqn], inputs: Sequence[Var], values: Sequence[Var]) -> list[Var]:
+    """`values` again, as functions of only what `eqns` close over; nothing if that cannot have a tangent."""
+    fixed = {
+        var for array, var in current_scope().captured.values() if not isinstance(array, jax.core.Tracer)
+    }
+    outer = set(Region([], values, eqns).uses.vars) - fixed - set(inputs)
+    if not any(isinstance(var.aval, TensorType) and is_float(var.aval.dtype) for var in outer):
+        return []
+    rewriter = Rewriter()
+    rewriter.vars.update({var: stop_gradient(Tensor(var)).ir for var in inputs})
+    return rewriter.inline(Region([], values, eqns))
 
 
-def _matched(gradients: Any, arguments: Arguments) -> list[Any]:
-    """A gradient for each leaf of `arguments`, in its type; `None` for a leaf that is not a float."""
+def _matched(gradients: Any, arguments: dict[str, list[Tensor]]) -> list[Var]:
+    """A gradient for each of the arguments' tensors, in its type."""
     matched = []
-    for name, argument in sorted(arguments.items()):
-        leaves = jax.tree.leaves(argument)
+    for name, tensors in arguments.items():
         given = jax.tree.leaves(gradients.get(name)) if isinstance(gradients, dict) else []
-        shapes, wanted = [jnp.shape(x) for x in given], [x.shape for x in leaves if _holds_floats(x)]
-        if shapes != wanted:
+        shapes, wanted = [jnp.shape(x) for x in given], [x.shape for x in tensors]
+        if wanted and shapes != wanted:
             raise ShapeError(
                 f"the gradients must be a dict whose {name!r} has the shapes {wanted}, but got {shapes}"
             )
-        matched += [astype(given.pop(0), x.dtype) if _holds_floats(x) else None for x in leaves]
+        matched += [astype(gradient, x.dtype).ir for gradient, x in zip(given, tensors)]
     return matched
-
-
-# `push(known, tangents)`, which is linear in the tangents and whose transpose is `pull(known, cotangents)`.
-# The operands are arrays with the types of the results, then the known ones, and then the tangents.
-_linear_p = core.Primitive("jtile_linear")
-_linear_p.multiple_results = True
-
-
-def _linear(push: Any, pull: Any, like: Sequence[Any], known: Any, tangents: Sequence[Any]) -> list[Any]:
-    leaves, tree = jax.tree.flatten(known)
-    counts = len(like), len(leaves)
-    return _linear_p.bind(*like, *leaves, *tangents, push=push, pull=pull, tree=tree, counts=counts)
-
-
-def _parts(operands: Sequence[Any], tree: Any, counts: tuple[int, int]) -> tuple[list[Any], Any, list[Any]]:
-    start, stop = counts[0], sum(counts)
-    return list(operands[:start]), jax.tree.unflatten(tree, operands[start:stop]), list(operands[stop:])
-
-
-def _push(*operands: Any, push: Any, pull: Any, **layout: Any) -> list[Any]:
-    return push(*_parts(operands, **layout)[1:])
-
-
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
-    return jax.jvp(
-        functools.partial(_push, **params), list(primals), list(map(ad.instantiate_zeros, tangents))
-    )
-
-
-def _transpose(cotangents: Sequence[Any], *operands: Any, push: Any, pull: Any, **layout: Any) -> list[Any]:
-    _, known, tangents = _parts(operands, **layout)
-    pulled = pull(known, list(map(ad.instantiate_zeros, cotangents)))
-    linear = [x if ad.is_undefined_primal(tangent) else None for x, tangent in zip(pulled, tangents)]
-    return [*[None] * sum(layout["counts"]), *linear]
-
-
-def _batch(operands: Sequence[Any], axes: Sequence[Any], *, push: Any, pull: Any, **layout: Any) -> Any:
-    size = next(x.shape[axis] for x, axis in zip(operands, axes) if axis is not None)
-    (like, known, tangents), (like_axes, known_axes, tangent_axes) = (
-        _parts(items, **layout) for items in (operands, axes)
-    )
-    like, tangents = (
-        [batching.bdim_at_front(x, axis, size) for x, axis in zip(*pair)]
-        for pair in ((like, like_axes), (tangents, tangent_axes))
-    )
-    push, pull = (jax.vmap(function, (known_axes, 0)) for function in (push, pull))
-    return _linear(push, pull, like, known, tangents), [0] * len(like)
-
-
-_linear_p.def_impl(_push)
-_linear_p.def_abstract_eval(lambda *types, counts, **_: [x.to_tangent_aval() for x in types[: counts[0]]])
-mlir.register_lowering(_linear_p, mlir.lower_fun(_push))
-ad.primitive_jvps[_linear_p] = _jvp
-ad.primitive_transposes[_linear_p] = _transpose
-batching.fancy_primitive_batchers[_linear_p] = lambda _, *args, **params: _batch(*args, **params)

@@ -12,18 +12,19 @@ from typing import Any
 
 import jax
 
-from jtile.arguments import Parameter, bind, require_argument
-from jtile.call import call_program
-from jtile.gradient import WithGradient
+from jtile.arguments import Parameter, may_be_cut, require_argument
+from jtile.call import Call
 from jtile.lowering.backends import require_backend
 from jtile.lowering.checker import raise_failed_check
 from jtile.primitives.checks import checking, has_checks, is_checking
+from jtile.primitives.control.values import from_var, to_var
 from jtile.primitives.errors import ArgumentError, DTypeError
 from jtile.primitives.ir import Region, is_tracing
 from jtile.primitives.ops.packing import Packed, unpack
 from jtile.primitives.ops.windows import read
 from jtile.primitives.program import Traced, trace_program
 from jtile.primitives.scalars.scalar import Scalar
+from jtile.primitives.signatures import bind, naming_arguments
 from jtile.primitives.tensor import Tensor, as_tensor
 from jtile.program import Program
 from jtile.reports.explanation import Explanation
@@ -53,14 +54,7 @@ class Kernel:
         self.donate_argnames = self._parameters("donate_argnames", donate_argnames)
 
         def staged(*args: Any, **kwargs: Any) -> Any:
-            if not isinstance(fn, WithGradient):
-                return self._stage(*args, **kwargs)
-            bound, dynamic = self._split(args, kwargs)
-            # Defaults are not passed on to `_stage`, which would make tensors of them.
-            static = {name: x for name, x in bound.arguments.items() if name not in dynamic}
-            bound.apply_defaults()
-            fixed = {name: x for name, x in bound.arguments.items() if name not in dynamic}
-            return fn.stage(functools.partial(self._stage, **static), self._stage_helper, dynamic, fixed)
+            return self._stage(*args, **kwargs)
 
         staged.__name__, staged.__signature__ = self.name, self.signature  # type: ignore[attr-defined]
         self._jitted = jax.jit(
@@ -73,13 +67,8 @@ class Kernel:
         traced, arrays = self._trace(args, kwargs)
         check = self.check or has_checks(traced.program)
         self._may_fail |= check
-        options = {"backend": self.backend, "name": self.name, "check": check}
-        results = call_program(*arrays, *traced.captured, program=traced.program, **options)
+        results = Call(traced.program, self.backend, self.name, check)(*arrays, *traced.captured)
         return jax.tree.unflatten(traced.results, results)
-
-    def _stage_helper(self, fn: Callable[..., Any], *args: Any) -> Any:
-        """Calls `fn` as a kernel with this one's options."""
-        return kernel(fn, backend=self.backend, check=self.check)(*args)
 
     def _parameters(self, option: str, names: str | Iterable[str]) -> tuple[str, ...]:
         names = (names,) if isinstance(names, str) else tuple(names)
@@ -100,7 +89,10 @@ class Kernel:
         if is_tracing():
             return self._apply(*self._split(args, kwargs))
         try:
-            traced = self.donate_argnames and any(map(_is_tracer, jax.tree.leaves((args, kwargs))))
+            leaves = jax.tree.leaves((args, kwargs))
+            if any(map(may_be_cut, leaves)):
+                self._validate(args, kwargs)
+            traced = self.donate_argnames and any(map(_is_tracer, leaves))
             results = (self._borrowing if traced else self._jitted)(*args, **kwargs)
             return jax.block_until_ready(results) if self._may_fail else results
         except (TypeError, ValueError, OverflowError, RuntimeError) as error:
@@ -175,11 +167,12 @@ def _as_argument(leaf: Any) -> Tensor | Scalar:
     if isinstance(leaf, Scalar):
         return leaf
     if isinstance(leaf, numbers.Integral) and not isinstance(leaf, bool):
-        return Scalar(int(leaf))
+        return from_var(to_var(leaf))
     tensor = unpack(leaf) if isinstance(leaf, Packed) else as_tensor(leaf)
     return read(tensor) if not tensor.shape and tensor.dtype.kind in "iu" else tensor
 
 
+@naming_arguments
 def kernel(
     fn: Callable[..., Any] | None = None,
     *,

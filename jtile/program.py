@@ -10,13 +10,15 @@ import jax.numpy as jnp
 
 from jtile import saving
 from jtile.arguments import Parameter, matching_leaves, require_argument
-from jtile.call import call_program
+from jtile.call import Call
 from jtile.lowering.backends import require_backend
 from jtile.lowering.checker import raise_failed_check
 from jtile.primitives.checks import has_checks
-from jtile.primitives.errors import DTypeError, ShapeError
+from jtile.primitives.errors import ArgumentError, DTypeError, ShapeError
 from jtile.primitives.ir import Region
 from jtile.primitives.program import Traced
+from jtile.primitives.scalars.integers import fits
+from jtile.primitives.signatures import naming_arguments
 from jtile.primitives.tensor import array_type
 from jtile.primitives.types import Type
 from jtile.reports.explanation import Explanation
@@ -37,6 +39,7 @@ class Program:
     def jaxpr(self) -> Region:
         return self.traced.program
 
+    @naming_arguments
     def with_options(self, *, backend: str) -> Program:
         """The same program on another back end."""
         return dataclasses.replace(self, backend=require_backend(backend))
@@ -60,10 +63,10 @@ class Program:
         return [*arrays, *self.traced.captured]
 
     def run_flat(self, *operands: Any) -> Any:
-        options = {"backend": self.backend, "name": self.name, "check": self.check}
-        results = call_program(*operands, program=self.jaxpr, **options)
+        results = Call(self.jaxpr, self.backend, self.name, self.check)(*operands)
         return jax.tree.unflatten(self.traced.results, results)
 
+    @naming_arguments
     def explain(self, platform: str | None = None) -> Explanation:
         """The compiler's plan, on `platform` ("cpu" or "cuda") or else where the back end would run."""
         with jax.enable_x64(self.x64):
@@ -74,7 +77,8 @@ class Program:
         return saving.to_json(self.name, self.parameters, self.traced, self.x64)
 
     @staticmethod
-    def from_json(text: str, *, backend: str = "auto") -> Program:
+    @naming_arguments
+    def from_json(text: str | bytes, *, backend: str = "auto") -> Program:
         """Loads what `to_json` wrote. Any other text raises `jt.FormatError`, or is a sound program too."""
         name, parameters, traced, x64 = saving.from_json(text)
         return Program(name, parameters, traced, x64, require_backend(backend), has_checks(traced.program))
@@ -99,4 +103,6 @@ def _as_operand(what: str, leaf: Any, wanted: Type) -> Any:
         raise DTypeError(
             f"{what} was traced as {wanted.dtype}, but is {given.dtype}; cast it or trace it again"
         )
+    if isinstance(leaf, int) and wanted.dtype.kind in "iu" and not fits(leaf, wanted.dtype):
+        raise ArgumentError(f"{what} was traced as {wanted.dtype}, which cannot hold {leaf}")
     return jnp.asarray(leaf, wanted.dtype)

@@ -52,7 +52,7 @@ def to_json(name: str, parameters: Sequence[Parameter], traced: Traced, x64: boo
     return text
 
 
-def from_json(text: str) -> tuple[str, tuple[Parameter, ...], Traced, bool]:
+def from_json(text: str | bytes) -> tuple[str, tuple[Parameter, ...], Traced, bool]:
     """The arguments of `to_json`."""
     document = fields.parse(text)
     if type(document) is not dict or document.get("format") != FORMAT:

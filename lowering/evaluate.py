@@ -20,7 +20,8 @@ from jtile.primitives.errors import at_line
 from jtile.primitives.ir import Boxed, Eqn, Region, Var
 from jtile.primitives.ops.overhang import read_window, write_window
 from jtile.primitives.ops.windows import inside_box, read_default, written_box
-from jtile.primitives.scalars.expr import Expr, Int, bounds, postorder
+from jtile.primitives.scalars import algebra as al
+from jtile.primitives.scalars.expr import Expr, Int, bounds, magnitude, postorder
 from jtile.primitives.types import ScalarType
 
 
@@ -34,6 +35,10 @@ def _divide(node: Expr, a: Any, b: Any) -> Any:
     """Floor division or its remainder, both 0 for a divisor of 0."""
     zero, one = as_int64(0), as_int64(1)
     (a_lo, _), (b_lo, _) = map(bounds, node.args)
+    if isinstance(size := node.args[1], int) and 0 < size < 2**62 and size.bit_count() == 1:
+        if node.op == "mod":
+            return lax.bitwise_and(a, as_int64(size - 1))
+        return lax.shift_right_arithmetic(a, as_int64(size.bit_length() - 1))
     if a_lo >= 0 and b_lo > 0:
         return lax.div(a, b) if node.op == "div" else lax.rem(a, b)
     divisor = b if b_lo > 0 else lax.select(lax.eq(b, zero), one, b)
@@ -45,11 +50,19 @@ def _divide(node: Expr, a: Any, b: Any) -> Any:
     return quotient if b_lo > 0 else lax.select(lax.eq(b, zero), zero, quotient)
 
 
+def _wrap(node: Expr, x: Any, *_: Any) -> Any:
+    if node.lo == 0:
+        return lax.bitwise_and(x, as_int64(node.hi))
+    spare = as_int64(63 - node.hi.bit_length())
+    return lax.shift_right_arithmetic(lax.shift_left(x, spare), spare)
+
+
 _INT_RULES: dict[str, Callable[..., Any]] = {
     "add": lambda _, *xs: functools.reduce(lax.add, xs),
     "mul": lambda _, a, b: lax.mul(a, b),
     "min": lambda _, *xs: functools.reduce(lax.min, xs),
     "max": lambda _, *xs: functools.reduce(lax.max, xs),
+    "wrap": _wrap,
     "div": _divide,
     "mod": _divide,
     "ge": lambda _, a, b: as_int64(lax.ge(a, b)),
@@ -70,8 +83,21 @@ class Evaluator:
         """The value of an expression: a Python int, or a traced int64."""
         for node in postorder(x, self.known):
             args = [self.known[arg] if isinstance(arg, Expr) else as_int64(arg) for arg in node.args]
+            if node.op in ("ge", "eq") and magnitude(node.args[0]) >= 2**63:
+                args[0] = self._with_true_sign(node.args[0])
             self.known[node] = _INT_RULES[node.op](node, *args)
         return self.known[x] if isinstance(x, Expr) else x
+
+    def _with_true_sign(self, difference: Int) -> Any:
+        """A comparison of 64-bit values subtracts them, which may overflow. A rough sum in floats cannot."""
+        terms, constant = al.linear(difference)
+        parts = (
+            lax.mul(lax.convert_element_type(self.known[atom], np.float32), np.float32(factor))
+            for atom, factor in terms.items()
+        )
+        rough = functools.reduce(lax.add, parts, np.float32(constant))
+        sign = lax.select(lax.lt(rough, np.float32(0)), as_int64(-1), as_int64(1))
+        return lax.select(lax.lt(lax.abs(rough), np.float32(2.0**62)), self.known[difference], sign)
 
     def ints(self, value: Any) -> Any:
         """`value` with its expressions, at any depth of tuples, evaluated."""

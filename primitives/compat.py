@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 import jax
+import numpy as np
 from jax._src import config
 from jax.extend import core
 
@@ -42,16 +43,51 @@ def without_mesh() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def staging() -> Iterator[None]:
+    """For jtile's own traces, which must record every op and which keep their tracers for a while.
+
+    Users' code still runs under `jax.ensure_compile_time_eval` and `jax.checking_leaks`.
+    """
+    with config.eager_constant_folding(False), config.check_tracer_leaks(False):
+        yield
+
+
+def make_jaxpr(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    with staging():
+        return jax.make_jaxpr(function, **options)(*args)
+
+
 def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:
     """A jaxpr and its constants. Before JAX 0.11 a closed jaxpr is a wrapper of its own."""
     return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+
+
+def constant_value(array: Any, depth: int = 16) -> np.ndarray | None:
+    """The value of an array, even of one that `jit` has staged, if it follows from constants alone."""
+    if not isinstance(array, jax.core.Tracer):
+        return np.asarray(array)
+    if not hasattr(array, "parent"):
+        return None
+    if (eqn := array.parent) is None:
+        return (
+            None if (value := array.get_const()) is None or value is array else constant_value(value, depth)
+        )
+    if not depth or eqn.effects or len(eqn.outvars) != 1:
+        return None
+    operands = [constant_value(tracer, depth - 1) for tracer in eqn.in_tracers]
+    if any(operand is None for operand in operands):
+        return None
+    with jax.core.eval_context():
+        result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return np.asarray(jax.tree.leaves(result)[0])
 
 
 def called_jaxpr(eqn: core.JaxprEqn) -> Any:
     """The body of a call. Since JAX 0.12 functions such as `ldexp` are primitives that expand on demand."""
     if eqn.primitive.name == "call_hi_primitive":
         expand = functools.partial(eqn.primitive.to_lojax, **eqn.params)
-        return jax.make_jaxpr(expand)(*(atom.aval for atom in eqn.invars))
+        return make_jaxpr(expand, *(atom.aval for atom in eqn.invars))
     return eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
 
 

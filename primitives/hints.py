@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from jtile.primitives.errors import ArgumentError
+from jtile.primitives.signatures import naming_arguments
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +57,7 @@ def _two_levels(entry: Any) -> tuple[int, int]:
     return sizes[0], sizes[1]
 
 
+@naming_arguments
 def tiles(
     vec: int | Sequence[int] | None = None,
     cube: Sequence[int | tuple[int, int]] | None = None,

@@ -22,6 +22,7 @@ from jtile.primitives.hints import Hints, current_hints, using_hints
 from jtile.primitives.printing import region_text
 from jtile.primitives.scalars.expr import Int, Role, Symbol, symbols_of
 from jtile.primitives.scalars.facts import NOTHING, Facts
+from jtile.primitives.signatures import naming_arguments
 from jtile.primitives.types import ScalarType, Type, integer_range
 
 MAX_NESTING = 48
@@ -196,6 +197,7 @@ class Scope:
     facts: Facts = NOTHING
     eqns: list[Eqn] = dataclasses.field(default_factory=list)
     memo: dict[Any, Any] = dataclasses.field(default_factory=dict)  # values that inner scopes may reuse
+    results: Sequence[Var] = ()  # once it is built
 
     def __post_init__(self) -> None:
         self.chain: tuple[Scope, ...] = (*(self.parent.chain if self.parent else ()), self)
@@ -252,8 +254,8 @@ def build_region(
     parent = current_scope()
     params = [Var(type_) for type_ in types]
     with entered(Scope(parent, facts or parent.facts)) as scope:
-        results = body(*params)
-    return Region(params, results, scope.eqns)
+        scope.results = body(*params)
+    return Region(params, scope.results, scope.eqns)
 
 
 def fresh_name(stem: str) -> str:
@@ -271,11 +273,12 @@ def fresh_symbol(stem: str, lo: int, hi: int, role: Role = "value", limit: Int |
     return Symbol(fresh_name(stem), lo, hi, role, limit)
 
 
-def fresh_scalar(stem: str, dtype: Any) -> ScalarType:
+def fresh_scalar(stem: str, dtype: Any, weak: bool = False) -> ScalarType:
     """The type of a new scalar about which only its `dtype` is known."""
-    return ScalarType(fresh_symbol(stem, *integer_range(dtype)), dtype)
+    return ScalarType(fresh_symbol(stem, *integer_range(dtype)), dtype, weak)
 
 
+@naming_arguments
 def fuse() -> contextlib.AbstractContextManager[None]:
     """Asks for the ops inside to run as one kernel."""
     hints = current_hints()

@@ -12,6 +12,7 @@ from jtile.primitives.errors import Error, TraceError, at_line, line_of
 from jtile.primitives.ir import Region, Var, fresh_scalar, new_program
 from jtile.primitives.ops.windows import fill
 from jtile.primitives.scalars.scalar import Scalar, is_scalar
+from jtile.primitives.signs.verify import verify_signs
 from jtile.primitives.tensor import Tensor, array_type
 from jtile.primitives.types import Type
 
@@ -28,7 +29,9 @@ class Traced(NamedTuple):
 def argument_type(array: Any, name: str) -> Type:
     """0-d integers arrive as scalars, and every other array as a fully valid tensor."""
     type_ = array_type(array)
-    return fresh_scalar(name, type_.dtype) if not type_.shape and type_.dtype.kind in "iu" else type_
+    return (
+        fresh_scalar(name, type_.dtype, type_.weak) if not type_.shape and type_.dtype.kind in "iu" else type_
+    )
 
 
 def _called(fn: Callable[..., Any], params: Sequence[Var]) -> Any:
@@ -57,6 +60,7 @@ def trace_program(fn: Callable[..., Any], arrays: Sequence[Any], names: Sequence
     with new_program() as scope:
         params = [Var(argument_type(array, name)) for array, name in zip(arrays, names, strict=True)]
         leaves, tree = jax.tree.flatten(_called(fn, params))
-        results = [to_var(leaf if is_scalar(leaf) else fill(leaf)) for leaf in leaves]
+        results = scope.results = [to_var(leaf if is_scalar(leaf) else fill(leaf)) for leaf in leaves]
+        verify_signs()
     program = Region([*params, *(var for _, var in scope.captured.values())], results, scope.eqns)
     return Traced(program, [array for array, _ in scope.captured.values()], tree, names)

@@ -95,5 +95,5 @@ class Rewriter:
 def renewed(type_: Any) -> Any:
     """The type of a parameter, for a new program."""
     if isinstance(type_, ScalarType) and isinstance(old := type_.expr, Symbol):
-        return ScalarType(fresh_symbol(old.name, old.lo, old.hi), type_.dtype)
+        return type_.with_ints((fresh_symbol(old.name, old.lo, old.hi),))
     return type_

@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jtile.primitives.errors import DTypeError, ShapeError, TraceError
+from jtile.primitives.errors import ArgumentError, BoxError, DTypeError, ShapeError, TraceError
 from jtile.primitives.ir import Var, current_scope, require_visible
 from jtile.primitives.operators import Operators
+from jtile.primitives.scalars import algebra as al
+from jtile.primitives.scalars.integers import Integer
 from jtile.primitives.scalars.scalar import Scalar
-from jtile.primitives.types import Shape, TensorType
+from jtile.primitives.types import Shape, TensorType, default_int
 
 _SUPPORTED = {
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
@@ -66,12 +68,19 @@ class Tensor(Operators):
 
     @property
     def valid_shape(self) -> tuple[Scalar, ...]:
-        return tuple(Scalar(extent, self.scope) for extent in self.type.valid)
+        return tuple(Scalar(Integer(extent), self.scope) for extent in self.type.valid)
 
     def __len__(self) -> int:
         if not self.shape:
             raise ShapeError("a 0-d tensor has no length")
-        return self.shape[0]
+        size, extent = self.shape[0], current_scope().facts.reduce(self.type.valid[0])
+        # `t[i]` has all its rows or, for a wild `i`, none.
+        if extent != size and (size == 1 or isinstance(extent, int) or al.divisor(extent) % size):
+            raise BoxError(
+                f"Python needs the length of {self}, but only {extent} of its {size} rows are valid; use "
+                "`.valid_shape[0]` with `jt.loop`, or `.shape[0]` for the static size, or `jt.fill` it first"
+            )
+        return size
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[i] for i in range(len(self)))
@@ -149,6 +158,22 @@ def array_type(array: Any) -> TensorType:
     return TensorType(aval.shape, as_dtype(aval.dtype), aval.shape, aval.weak_type)
 
 
+def require_fit(what: str, x: Any) -> None:
+    """Refuses integers on the host that JAX would cut to 32 bits without a word."""
+    if isinstance(x, int):
+        dtype, ends = default_int(), [x]
+    elif isinstance(x, np.ndarray | np.integer) and x.dtype.kind in "iu" and x.size:
+        dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+        ends = [] if dtype == x.dtype else [int(x.min()), int(x.max())]
+    else:
+        return
+    for end in ends:
+        if not np.iinfo(dtype).min <= end <= np.iinfo(dtype).max:
+            raise ArgumentError(
+                f"{what} holds {end}, which does not fit in {dtype}; clip it, or turn on JAX's 64-bit mode"
+            ) from None
+
+
 @functools.singledispatch
 def as_tensor(x: Any) -> Tensor:
     """`x` as a tensor of the kernel being traced. An array becomes a hidden operand of the kernel."""
@@ -159,5 +184,6 @@ def as_tensor(x: Any) -> Tensor:
     captured = current_scope().captured
     if id(x) not in captured:
         as_dtype(x.dtype)
+        require_fit("an array that the kernel closes over", x)
         captured[id(x)] = (x, Var(array_type(x)))
     return Tensor(captured[id(x)][1])

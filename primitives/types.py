@@ -86,6 +86,7 @@ class ScalarType(jax.core.AbstractValue):
 
     expr: Int
     dtype: np.dtype
+    weak: bool = False
 
     shape = ()
 
@@ -94,7 +95,7 @@ class ScalarType(jax.core.AbstractValue):
         return (self.expr,)
 
     def with_ints(self, ints: Box) -> ScalarType:
-        return ScalarType(ints[0], self.dtype)
+        return ScalarType(ints[0], self.dtype, self.weak)
 
     def str_short(self, *_: Any, **__: Any) -> str:
         return f"scalar<{self.expr}>"

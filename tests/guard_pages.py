@@ -15,14 +15,14 @@ from unittest import mock
 
 import jax
 
-from jtile.lowering.cpu import runtime, xla_ffi
-from jtile.lowering.cpu.scheduler import ATTRIBUTES, Launch
+from jtile.lowering.cpu.runtime import custom_call, xla_ffi
+from jtile.lowering.cpu.runtime.handlers import ATTRIBUTES, Launch
 
 GUARD = 1 << 26  # wide, to catch an access that is many rows off
 WIDTHS = {3: 2, 7: 2, 10: 2, 16: 2, 4: 4, 8: 4, 11: 4, 5: 8, 9: 8, 12: 8}  # by XLA_FFI_DataType; others are 1
 libc = ctypes.CDLL(None)
 libc.mprotect.argtypes = c_void_p, ctypes.c_size_t, ctypes.c_int
-calls = []  # the key of each kernel that has run here
+calls = []  # a hash of each kernel that has run here
 
 
 class Buffer(xla_ffi.Buffer):
@@ -55,9 +55,11 @@ def buffers(pointers, count):
 def run(frame):
     attribute = xla_ffi.Array.from_address(frame.attrs.attrs[ATTRIBUTES.index("launch")])
     launch = ctypes.cast(attribute.data, POINTER(Launch)).contents
-    kernel, _ = runtime._loaded[launch.key]
-    tasks = CFUNCTYPE(c_int64, c_void_p)(kernel.tasks)
-    tile = CFUNCTYPE(None, c_void_p, c_void_p, c_int64)(kernel.tile)
+    code = xla_ffi.ByteSpan.from_address(frame.attrs.attrs[ATTRIBUTES.index("code")])
+    loaded = Fenced(code.len, at_end=False, source=code.ptr)
+    assert libc.mprotect(loaded.address, code.len, mmap.PROT_READ | mmap.PROT_EXEC) == 0
+    tasks = CFUNCTYPE(c_int64, c_void_p)(loaded.address + launch.tasks)
+    tile = CFUNCTYPE(None, c_void_p, c_void_p, c_int64)(loaded.address + launch.tile)
     operands = [(x.data, x.size) for x in buffers(frame.args.args, frame.args.size)]
     results = [
         (x.data, x.size) for x in buffers(frame.rets.rets, frame.rets.size - bool(launch.scratch_bytes))
@@ -74,33 +76,33 @@ def run(frame):
             tile(pointers, scratch.address, task)
     for data, size in results:
         ctypes.memmove(data, fenced[data, size].address, size)
-    calls.append(launch.key)
+    calls.append(hash(ctypes.string_at(code.ptr, code.len)))
 
 
-@runtime._Handler
-def execute(frame):
-    if frame.contents.extension_start:  # XLA asks for metadata
-        return runtime._instantiate(frame)
+@CFUNCTYPE(c_void_p, POINTER(xla_ffi.CallFrame))
+def execute(pointer):
+    frame = pointer.contents
+    if frame.extension_start:  # XLA asks for metadata
+        version = xla_ffi.Api_Version(ctypes.sizeof(xla_ffi.Api_Version), None, *xla_ffi.API_VERSION)
+        frame.extension_start.contents.metadata.contents.api_version = version
+        return None
     try:
-        run(frame.contents)
+        run(frame)
     except BaseException:
-        return runtime._xla_error(frame.contents.api.contents, traceback.format_exc())
+        size, message = ctypes.sizeof(xla_ffi.Error_Create_Args), traceback.format_exc().encode()
+        create = CFUNCTYPE(c_void_p, POINTER(xla_ffi.Error_Create_Args))(frame.api.contents.Error_Create)
+        return create(xla_ffi.Error_Create_Args(size, None, message, xla_ffi.FAILED_PRECONDITION))
 
 
-handlers = {"instantiate": runtime._instantiate, "execute": execute}
-jax.ffi.register_ffi_target(
-    "guarded",
-    {stage: jax.ffi.pycapsule(ctypes.cast(f, c_void_p)) for stage, f in handlers.items()},
-    platform="cpu",
-)
+jax.ffi.register_ffi_target("guarded", jax.ffi.pycapsule(ctypes.cast(execute, c_void_p)), platform="cpu")
 
 
 @contextlib.contextmanager
 def guarded():
     """Applies to the kernels that are first compiled inside."""
-    with mock.patch.object(runtime, "FFI_TARGET", "guarded"):
+    with mock.patch.object(custom_call, "FFI_TARGET", "guarded"):
         yield
 
 
 def pytest_configure():
-    runtime.FFI_TARGET = "guarded"
+    custom_call.FFI_TARGET = "guarded"

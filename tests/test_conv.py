@@ -7,7 +7,7 @@ import pytest
 from support import assert_close, f64, padded, poisoned, uniform
 
 import jtile as jt
-from jtile.lowering.cpu.target import get_target
+from jtile.lowering.cpu.machine.target import get_target
 
 
 def reference(x, w, stride=(1, 1), padding=((0, 0), (0, 0)), dilation=(1, 1), groups=1):

@@ -4,7 +4,7 @@ import numpy as np
 from support import assert_close, f64, uniform
 
 import jtile as jt
-from jtile.lowering.cpu.costs import CpuModel
+from jtile.lowering.cpu.machine.costs import CpuModel
 from jtile.lowering.pipeline import stages
 
 PAGES, W = uniform((5, 8, 32)), uniform((32, 16))

@@ -7,7 +7,7 @@ import pytest
 from support import assert_close, f64, padded, poisoned, uniform
 
 import jtile as jt
-from jtile.lowering.cpu.costs import CpuModel
+from jtile.lowering.cpu.machine.costs import CpuModel
 
 X = uniform((10, 24))
 

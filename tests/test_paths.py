@@ -5,7 +5,7 @@ import pytest
 from support import assert_close, f64, uniform
 
 import jtile as jt
-from jtile.lowering.cpu.costs import CpuModel
+from jtile.lowering.cpu.machine.costs import CpuModel
 from jtile.lowering.pipeline import stages
 
 X = uniform((352, 32))

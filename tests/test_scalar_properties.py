@@ -15,6 +15,7 @@ from jtile.primitives.scalars import algebra as al
 from jtile.primitives.scalars import json_list
 from jtile.primitives.scalars.expr import Expr, Symbol, bounds, fold
 from jtile.primitives.scalars.facts import NOTHING
+from jtile.primitives.signs.verify import never_negative
 
 EFFORT = int(os.environ.get("JTILE_TEST_EFFORT", "1"))
 
@@ -132,15 +133,13 @@ def test_the_prover_proves_only_what_is_true(expressions, first_holds, second_ho
 
 
 @examples(100)
-@given(EXPRESSIONS, st.integers(2, 8))
-def test_a_window_said_to_be_clear_of_zero_is(expressions, size):
-    facts = NOTHING.with_nonnegative([N, FREE])
-    for offset in map(simplified, expressions):
-        # An offset that is always negative, or is so by choice, marks an unused slot.
-        cases = offset.args[1:] if getattr(offset, "op", "") == "select" else [offset]
-        if facts.clear_of_zero(offset, size) and all(values(x)[POINTS[FREE] >= 0].max() >= 0 for x in cases):
-            at = values(offset)[POINTS[FREE] >= 0]
-            assert not ((at < 0) & (at > -size)).any(), offset
+@given(EXPRESSIONS)
+def test_an_index_said_to_be_harmless_is(expressions):
+    facts = NOTHING.assuming(al.ge(N, 0)).assuming(al.ge(FREE, 0))
+    for index in map(simplified, expressions):
+        if never_negative(index, facts):
+            at = values(index)[(POINTS[FREE] >= 0) & (POINTS[N] >= 0)]
+            assert (at >= -1).all(), index  # -1 may be chosen as a marker
 
 
 @examples(100)

@@ -10,6 +10,8 @@ import numpy as np
 
 import jtile as jt
 
+_MOST_TOKENS = 1 << 30
+
 
 def require_shape(name: str, x: Any, *axes: int | str) -> None:
     """`x` is an array whose axes have the given sizes. A name in place of a size allows any."""
@@ -39,11 +41,17 @@ def require_count(name: str, value: Any, least: int = 1) -> None:
 
 
 def per_sequence(name: str, counts: Any, batch: int) -> jt.Tensor:
-    """One integer for each sequence, given either that or one for all."""
-    if isinstance(counts, jt.Scalar | int):
-        return jt.full((batch,), counts, np.int32)
+    """One `int32` for each sequence, given either that or one for all."""
+    counts = jt.full((batch,), counts) if isinstance(counts, jt.Scalar | int) else counts
     require_ints(name, counts, batch)
-    return counts if counts.dtype == np.int64 else counts.astype(np.int32)
+    if counts.dtype.itemsize >= 4 and counts.dtype != np.int32:
+        counts = jt.clip(counts, 0 if counts.dtype.kind == "u" else -_MOST_TOKENS, _MOST_TOKENS)
+    return counts.astype(np.int32)
+
+
+def count_of(counts: jt.Tensor, sequence: Any) -> jt.Scalar:
+    """One of the results of `per_sequence`, clipped so that sums of it cannot overflow."""
+    return jt.clip(jt.read(counts, sequence), -_MOST_TOKENS, _MOST_TOKENS)
 
 
 def accumulator(*tensors: Any) -> np.dtype:

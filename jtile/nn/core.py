@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -61,6 +62,7 @@ class Chunk(NamedTuple):
     v: jt.Tensor
     is_plain: Any  # whether all rows of the tile see all of it
     visible: jt.Tensor | None  # which row sees which key; None if it is always plain
+    is_lost: jt.Scalar  # whether some of its keys lie in a page that is missing
 
     def masked(self, scores: jt.Tensor) -> jt.Tensor:
         return scores if self.visible is None else jt.where(self.visible, scores, -np.inf)
@@ -70,7 +72,7 @@ def fold(tile: Tile, branch: Branch, step: Callable[[Chunk, Any], Any], init: An
     """Loops `step(chunk, carry)` over the tile's part of the keys that it sees."""
     size, source = branch.chunk_size, branch.source
     first, shared_end = branch.span(tile.sequence, tile.position)
-    shared_first, end = branch.span(tile.sequence, tile.position + jt.maximum(tile.count - 1, 0))
+    shared_first, end = branch.span(tile.sequence, tile.last_position)
     check_rows(tile.sequence, jt.where(tile.count > 0, end, 0), source.capacity)
     end = jt.clip(end, 0, source.capacity)
     if branch.blocks:
@@ -82,12 +84,13 @@ def fold(tile: Tile, branch: Branch, step: Callable[[Chunk, Any], Any], init: An
         number = block(n)
         start, stop = jt.maximum(number * size, first), jt.minimum((number + 1) * size, end)
         k, v = source.rows(tile.sequence, tile.group, start, size, stop - start)
+        is_lost = k.valid_shape[0] < stop - start
         if tile.tokens == 1:
-            return step(Chunk(number, start, k, v, True, None), carry)
+            return step(Chunk(number, start, k, v, True, None, is_lost), carry)
         lower, upper = branch.span(tile.sequence, tile.positions(tile.queries.heads))
         keys = jt.arange(size)[None] + start
         is_plain = (start >= shared_first) & (stop <= shared_end)
-        return step(Chunk(number, start, k, v, is_plain, (keys >= lower) & (keys < upper)), carry)
+        return step(Chunk(number, start, k, v, is_plain, (keys >= lower) & (keys < upper), is_lost), carry)
 
     count = jt.where(tile.count > 0, count, 0)
     share = jt.cdiv(count, tile.parts)
@@ -107,6 +110,7 @@ class Attended(NamedTuple):
     out: jt.Tensor  # [B, T, H, Dv]
     logsumexp: jt.Tensor  # [B, T, H, 1]
     scores: jt.Tensor | None = None  # [chunks, B, T, H, keys]: those that `fold` met
+    lost: jt.Tensor | None = None  # [B, 1, 1, 1]: whether a cache lacks keys that a sequence needs
 
 
 def attend(queries: Queries, branch: Branch, *, keep_scores: bool = False) -> Attended:
@@ -118,10 +122,11 @@ def attend(queries: Queries, branch: Branch, *, keep_scores: bool = False) -> At
         rows = tile.load(q)
 
         def step(chunk: Chunk, carry: Any) -> Any:
+            state, kept, lost = carry
+
             def update(scores: jt.Tensor, v: jt.Tensor) -> Any:
-                state, kept = carry
-                kept = tile.store(kept, scores, chunk.number) if keep_scores else None
-                return jt.softmax_update(state, scores, v), kept
+                stored = tile.store(kept, scores, chunk.number) if keep_scores else None
+                return jt.softmax_update(state, scores, v), stored
 
             def on_edge() -> Any:
                 # A weight of 0 would let a hidden NaN or inf through, so its key carries it instead.
@@ -129,22 +134,37 @@ def attend(queries: Queries, branch: Branch, *, keep_scores: bool = False) -> At
                 v = jt.where(jt.isfinite(chunk.v), chunk.v, 0)
                 return update(chunk.masked(score(queries, rows, k)), v)
 
-            return jt.cond(chunk.is_plain, lambda: update(score(queries, rows, chunk.k), chunk.v), on_edge)
+            updated = jt.cond(chunk.is_plain, lambda: update(score(queries, rows, chunk.k), chunk.v), on_edge)
+            return *updated, lost | chunk.is_lost if queries.decoding else None
 
         init = jt.softmax_init((rows.shape[0], source.v_width), wide)
-        state, kept = fold(tile, branch, step, (init, results.scores))
+        _, end = branch.span(tile.sequence, tile.last_position)
+        outgrown = (tile.count > 0) & (end > source.capacity) if queries.decoding else None
+        state, kept, lost = fold(tile, branch, step, (init, results.scores, outgrown))
+        if queries.decoding:
+            lost = tile.store(results.lost, jt.full((tile.tokens, 1), lost), tile.part)
         out = tile.store(results.out, state.result(), tile.part)
-        return Attended(out, tile.store(results.logsumexp, state.logsumexp(), tile.part), kept)
+        return Attended(out, tile.store(results.logsumexp, state.logsumexp(), tile.part), kept, lost)
 
     blank = Attended(
         jt.zeros((parts, *q.shape[:3], source.v_width), q.dtype if parts == 1 else wide),
         jt.zeros((parts, *q.shape[:3], 1), wide),
         jt.zeros((-(-source.capacity // size), *q.shape[:3], size), wide) if keep_scores else None,
+        jt.zeros((parts, *q.shape[:2], queries.groups, 1), bool) if queries.decoding else None,
     )
-    out, logsumexp, scores = queries.sweep(tokens, one_tile, blank, parts)
+    out, logsumexp, scores, lost = queries.sweep(tokens, one_tile, blank, parts)
+    lost = jt.any(lost, (0, 2, 3), keepdims=True)[0] if queries.decoding else None
     if parts == 1:
-        return Attended(out[0], logsumexp[0], scores)
-    return Attended(jt.sum(jt.softmax(logsumexp, 0) * out, 0), jt.logsumexp(logsumexp, 0), scores)
+        return Attended(out[0], logsumexp[0], scores, lost)
+    return Attended(jt.sum(jt.softmax(logsumexp, 0) * out, 0), jt.logsumexp(logsumexp, 0), scores, lost)
+
+
+def spoiled(out: jt.Tensor, queries: Queries, *branches: Attended) -> jt.Tensor:
+    """`out`, with NaN for the sequences whose caches lack keys that they need."""
+    if not queries.decoding:
+        return out
+    lost = functools.reduce(jt.logical_or, (branch.lost for branch in branches))
+    return queries.present(out * jt.where(lost, np.nan, 1.0))
 
 
 def _parts(queries: Queries, branch: Branch) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 import jtile as jt
 from jtile.nn import core
-from jtile.nn.checks import per_sequence, require_count
+from jtile.nn.checks import count_of, per_sequence, require_count
 from jtile.nn.paged import Contiguous, Paged
 from jtile.nn.queries import Queries
 
@@ -28,7 +28,7 @@ def _problem(
     elif not causal:
         given = next(x for x in (key_lengths, lengths, source.capacity) if x is not None)
         ends = per_sequence("key_lengths", given, q.shape[0])
-        return queries, core.Branch(source, lambda sequence, _: (0, jt.read(ends, sequence)))
+        return queries, core.Branch(source, lambda sequence, _: (0, count_of(ends, sequence)))
     if q.shape[1] != source.capacity or key_lengths is not None:
         raise jt.ShapeError(
             f"causal attention takes as many keys as queries and no key_lengths, but q is {q.shape} and "
@@ -72,4 +72,5 @@ def paged_attention(
     if window is not None:
         require_count("window", window)
     queries = Queries.of(q, {"the cache's": cache}, lengths, scale, decoding=True)
-    return core.attend(queries, core.causal(cache, window)).out.astype(q.dtype)
+    attended = core.attend(queries, core.causal(cache, window))
+    return core.spoiled(attended.out, queries, attended).astype(q.dtype)

@@ -7,9 +7,12 @@ import numbers
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 import jtile as jt
-from jtile.nn.checks import per_sequence, require_count, require_floats, require_ints
+from jtile.nn.checks import count_of, per_sequence, require_count, require_floats, require_ints, require_shape
+from jtile.nn.room import require_room
+from jtile.primitives.signatures import naming_arguments
 
 Pair = tuple[jt.Tensor, jt.Tensor]
 
@@ -97,16 +100,24 @@ class Paged:
         elif not 0 < self.v <= self.k.shape[3]:
             raise jt.ShapeError(f"{name} values are {self.v} lanes of keys that have {self.k.shape[3]}")
 
+    @naming_arguments
     def append(self, k: Any, v: Any, lengths: Any, counts: Any = None) -> Paged:
         """The cache with `k [B, s, G, D]` and `v [B, s, G, Dv]` written after each sequence's `lengths` rows.
 
         `counts` says how many of its `s` rows each sequence takes. A latent cache takes `None` for `v`.
-        The write is in place: `self.k` and `self.v` are donated, so go on with the result.
+        The write is in place: `self.k` and `self.v` are donated, so go on with the result. If a row has
+        no place in the cache, this raises first. Under `jax.jit` it cannot, so attention then gives NaN.
         """
         if (v is None) != self.is_latent:
             raise jt.ArgumentError("append takes `None` for v if, and only if, the cache is latent")
         self.validate("the cache's")
-        pools = _append(self.pools, self.table, (k,) if v is None else (k, v), lengths, counts)
+        arguments = self.pools, self.table, (k,) if v is None else (k, v), lengths, counts
+        if not any(
+            isinstance(x, jax.core.Tracer | jt.Tensor | jt.Scalar) for x in jax.tree.leaves(arguments)
+        ):
+            require_shape("the new keys", k, len(self.table), "s", *self.k.shape[2:])
+            require_room(np.asarray(self.table), self.k.shape[:2], k.shape[1], lengths, counts)
+        pools = _append(*arguments)
         return Paged(pools[0], self.v if self.is_latent else pools[1], self.table)
 
     def chunk_size(self, wanted: int) -> int:
@@ -146,7 +157,9 @@ def _page_of(table: jt.Tensor, pool: jt.Tensor, sequence: Any, row: Any, count: 
     message = (
         "sequence {} uses slot {} of its table, but that holds the page number {} and there are {} pages"
     )
-    jt.check((count <= 0) | ((page >= 0) & (page < pages)), message, sequence, slot, page, pages)
+    jt.check(
+        (count <= 0) | ((page >= 0) & (page < pool.valid_shape[0])), message, sequence, slot, page, pages
+    )
     return page
 
 
@@ -174,7 +187,7 @@ def _append(pools: Any, table: Any, new: Any, lengths: Any, counts: Any) -> Any:
     counts = per_sequence("counts", tokens if counts is None else counts, batch)
 
     def sequence(b: jt.Scalar, pools: Any) -> Any:
-        start = jt.read(lengths, b)
+        start = count_of(lengths, b)
         stop = start + jt.clip(jt.read(counts, b), 0, tokens)
         check_rows(b, stop, slots * page)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jtile as jt
-from jtile.nn.checks import per_sequence, require_floats
+from jtile.nn.checks import count_of, per_sequence, require_floats
 from jtile.nn.paged import Contiguous, Paged
 
 ROWS = 64  # in a tile: some tokens, times the heads that share their keys
@@ -65,7 +65,7 @@ class Queries:
         batch, capacity = self.q.shape[:2]
 
         def sequence(b: jt.Scalar, carry: Any) -> Any:
-            length = jt.read(self.lengths, b)
+            length = count_of(self.lengths, b)
             origin, present = (length - capacity, capacity) if self.decoding else (0, length)
 
             # The groups' keys lie side by side in memory, so they take each part one after the other.
@@ -99,6 +99,10 @@ class Tile:
     position: jt.Scalar  # where it starts in the sequence
     part: jt.Scalar  # which share of the keys it takes,
     parts: int  # of how many
+
+    @property
+    def last_position(self) -> jt.Scalar:
+        return self.position + jt.maximum(self.count - 1, 0)
 
     def positions(self, repeats: int = 1) -> jt.Tensor:
         """A column with each token's position, `repeats` times."""

@@ -81,7 +81,7 @@ def _forward(problem: _Problem) -> tuple[jt.Tensor, _Forward]:
 
     gates = [queries.present(problem.gate(n).astype(accumulator(q))) for n in range(3)]
     out = sum(gate * branch.out for gate, branch in zip(gates, branches))
-    return jt.astype(out, q.dtype), _Forward(branches, chosen)
+    return jt.astype(core.spoiled(out, queries, *branches), q.dtype), _Forward(branches, chosen)
 
 
 def _gradients(forward: _Forward, d_out: jt.Tensor, **arguments: Any) -> dict[str, Any]:

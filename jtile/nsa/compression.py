@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 import jtile as jt
-from jtile.nn.checks import accumulator, per_sequence, require_count, require_floats
+from jtile.nn.checks import accumulator, count_of, per_sequence, require_count, require_floats
 from jtile.nn.paged import Paged
 from jtile.nsa.config import DEFAULT, Config, require_config
 
@@ -42,7 +44,7 @@ def compress(x: Any, weights: Compressor, *, lengths: Any = None, config: Config
 
     def one_tile(task: jt.Scalar, out: jt.Tensor) -> jt.Tensor:
         b, g, first = task // tiles // groups, task // tiles % groups, task % tiles * size
-        count = jt.clip(config.compressed_rows(jt.minimum(jt.read(lengths, b), tokens)) - first, 0, size)
+        count = jt.clip(config.compressed_rows(jt.clip(jt.read(lengths, b), 0, tokens)) - first, 0, size)
 
         # Windows overlap, but their n-th strides do not: those are the rows of a matrix.
         def add_stride(n: jt.Scalar, hidden: jt.Tensor) -> jt.Tensor:
@@ -81,8 +83,11 @@ def compress_new(
     def copy(task: jt.Scalar, recent: Any) -> Any:
         b, g = task // groups, task % groups
         start = jt.read(before, b) * config.stride
-        tokens = jt.where(jt.read(counts, b) > 0, jt.clip(jt.read(lengths, b) - start, 0, size), 0)
-        return [x.at[b, :, g].set(rows) for x, rows in zip(recent, cache.gather(b, g, start, size, tokens))]
+        tokens = jt.where(jt.read(counts, b) > 0, jt.clip(count_of(lengths, b) - start, 0, size), 0)
+        found = cache.gather(b, g, start, size, tokens)
+        # With a page missing, no row may pass for a sound one.
+        spoil = jt.where(found[0].valid_shape[0] < tokens, np.nan, 0.0)
+        return [x.at[b, :, g].set(rows.fill(0) + spoil) for x, rows in zip(recent, found)]
 
     blank = [jt.zeros((batch, size, *pool.shape[2:]), pool.dtype) for pool in cache.pools]
     recent, tokens = jt.loop(0, batch * groups, copy, blank), lengths - before * config.stride

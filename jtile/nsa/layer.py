@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import jax
@@ -38,7 +39,9 @@ class PagedCache(nnx.Module):
         self.table = nnx.Cache(jnp.arange(batch * slots, dtype=jnp.int32).reshape(batch, slots))
 
     def append(self, k: Any, v: Any, lengths: Any, counts: Any) -> nn.Paged:
-        cache = nn.Paged(self.k[...], self.v[...], self.table[...]).append(k, v, lengths, counts)
+        cache = nn.Paged(self.k[...], self.v[...], self.table[...])
+        # A sequence that outgrows its pages gives NaN, and must not stop the others.
+        cache = cache.append(k, v, lengths, jnp.clip(cache.capacity - lengths, 0, counts))
         self.k.set_value(cache.k)
         self.v.set_value(cache.v)
         return cache
@@ -109,7 +112,7 @@ class NativeSparseAttention(nnx.Module):
         batch, tokens = x.shape[:2]
         if lengths is not None:
             require_ints("lengths", lengths, batch)
-        lengths = jnp.full(batch, tokens) if lengths is None else jnp.clip(lengths, 0, tokens)
+        lengths = jnp.full(batch, tokens) if lengths is None else jnp.clip(lengths, 0, tokens).astype(int)
         present = jnp.arange(tokens)[:, None] < lengths[:, None, None]
         x = jnp.where(present, x, 0).astype(self.dtype)
 
@@ -136,8 +139,12 @@ class NativeSparseAttention(nnx.Module):
             *nsa.compress_new(raw, *weights, after, tokens, config=self.config)
         )
         cache.lengths.set_value(after)
-        # The padding counts as tokens too: it comes last, so no real token sees it.
-        out = nsa.decode(q, compressed, selected, window, gates, before + tokens, config=self.config)
+        # `decode` takes the last tokens, so the padding moves to the front and then back.
+        roll = jax.vmap(functools.partial(jnp.roll, axis=0)) if tokens > 1 else lambda x, _: x
+        caches = compressed, selected, window
+        out = roll(
+            nsa.decode(roll(q, -counts), *caches, roll(gates, -counts), after, config=self.config), counts
+        )
         return jnp.where((after > cache.capacity)[:, None, None, None], jnp.nan, out)
 
     def _rotate(self, x: jax.Array, positions: jax.Array) -> jax.Array:

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from jtile.lowering.cpu import machine_code
 from jtile.lowering.cpu.call import native_kernel
+from jtile.lowering.cpu.runtime import machine_code
 from jtile.lowering.grid import grid_axes
 from jtile.lowering.pallas.launches import Launcher
 from jtile.primitives.control.launch import launch_p

@@ -15,9 +15,9 @@ import jax
 
 from jtile.kernels import Kernel
 from jtile.kernels import kernel as make_kernel
-from jtile.lowering.cpu import limits
 from jtile.lowering.cpu.call import native_kernel
-from jtile.lowering.cpu.timeline import Timeline
+from jtile.lowering.cpu.machine import limits
+from jtile.lowering.cpu.runtime.timeline import Timeline
 from jtile.lowering.pallas.launches import Launcher
 from jtile.primitives.errors import UnsupportedError
 from jtile.reports.explanation import plain_text

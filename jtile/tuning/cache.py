@@ -12,7 +12,8 @@ from typing import Any
 
 import jax
 
-from jtile.lowering.cpu.target import get_target
+from jtile.lowering.cpu.machine.target import get_target
+from jtile.lowering.passes.gradient_rules import drop_gradient_rules
 from jtile.primitives.errors import Error
 from jtile.primitives.hints import checked_hints
 from jtile.primitives.ir import Region
@@ -32,7 +33,7 @@ def fingerprint(program: Region) -> str:
     """Stands for a program's ops and static types. Programs that share it at worst share poor hints."""
     steps = [
         [eqn.label, [[var.aval.shape, var.aval.dtype.name] for var in (*eqn.invars, *eqn.outvars)]]
-        for eqn in program.walk()
+        for eqn in drop_gradient_rules(program).walk()
     ]
     return _digest(steps)
 

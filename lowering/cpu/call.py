@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,13 +12,16 @@ import jax
 import numpy as np
 from jax.experimental import pallas as pl
 from jax.extend import core
+from jax.interpreters import ad, batching, mlir
 
 from jtile.lowering.cpu import independence
-from jtile.lowering.cpu.kernel import Kernel, emit_kernel
-from jtile.lowering.cpu.program import read_program
-from jtile.lowering.cpu.runtime import native_call
-from jtile.lowering.cpu.target import get_target
+from jtile.lowering.cpu.codegen.kernel import Kernel, emit_kernel
+from jtile.lowering.cpu.codegen.program import read_program
+from jtile.lowering.cpu.machine.target import get_target
+from jtile.lowering.cpu.runtime.custom_call import native_call
+from jtile.primitives import compat
 from jtile.primitives.errors import UnsupportedError
+from jtile.primitives.signatures import bind
 
 MIN_PARALLEL_ELEMENTS = 1 << 16  # below this, waking another thread costs more than it saves
 
@@ -28,10 +32,47 @@ def pallas_call(kernel: Callable[..., None], out_shape: Any, **options: Any) -> 
 
     Axes of the grid run in parallel where the index maps prove that their steps are independent.
     """
+    bind("pallas_call", inspect.signature(pl.pallas_call), (kernel, out_shape), options)
     traced = pl.pallas_call(kernel, out_shape, **options)
-    if options.get("interpret"):
-        return traced
-    return jax.jit(jax.custom_batching.sequential_vmap(functools.partial(_compiled, traced, _call_blocked)))
+    return traced if options.get("interpret") else jax.jit(_native(traced))
+
+
+def _native(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` with its Pallas calls compiled. Its `jvp` is that which Pallas derives, compiled too."""
+    run = jax.custom_jvp(
+        jax.custom_batching.sequential_vmap(functools.partial(_compiled, function, _call_blocked))
+    )
+
+    def push(primals: Any, tangents: Any) -> Any:
+        try:
+            return jax.jvp(function, primals, tangents)[1]
+        except (NotImplementedError, AssertionError) as error:
+            raise UnsupportedError(
+                f"Pallas cannot differentiate this call ({error!r}); give it a `jax.custom_jvp`"
+            ) from error
+
+    @run.defjvp
+    def _(primals: Any, tangents: Any) -> Any:
+        return run(*primals), jax.tree.map(_forward_only, _native(push)(primals, tangents))
+
+    return run
+
+
+def _forward_only(tangent: Any) -> Any:
+    return tangent if tangent.dtype == jax.dtypes.float0 else _forward_only_p.bind(tangent)
+
+
+def _refuse_transpose(*_: Any) -> None:
+    raise UnsupportedError("a Pallas call has no reverse derivative; wrap it in `jax.custom_vjp`")
+
+
+# The identity, which names the cause when JAX tries to transpose a Pallas call.
+_forward_only_p = core.Primitive("jtile_forward_only")
+_forward_only_p.def_impl(lambda x: x)
+_forward_only_p.def_abstract_eval(lambda x: x)
+mlir.register_lowering(_forward_only_p, lambda _, x: [x])
+batching.defvectorized(_forward_only_p)
+ad.deflinear2(_forward_only_p, _refuse_transpose)
 
 
 def native_kernel(
@@ -64,7 +105,7 @@ def native_kernel(
 
 def _compiled(function: Callable[..., Any], call: Callable[..., Sequence[Any]], *args: Any) -> Any:
     """Runs `function`, with `call(eqn, operands)` in place of Pallas's primitive."""
-    closed, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
+    closed, shapes = compat.make_jaxpr(lambda *args: function(*args), *args, return_shape=True)
     jaxpr = closed.jaxpr
     values = dict(
         zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *jax.tree.leaves(args)], strict=True)

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from jtile.lowering.cpu.blocks import block_axes
-from jtile.lowering.cpu.program import Name, Step, read_program
+from jtile.lowering.cpu.codegen.blocks import block_axes
+from jtile.lowering.cpu.codegen.program import Name, Step, read_program
 
 MAX_GRID_POINTS = 1 << 20
 _SCALAR_OPS: dict[str, Callable[..., Any]] = {

@@ -7,6 +7,7 @@ JAX's answer, so the rules here spell those cases out.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -62,6 +63,13 @@ def narrowed(x: Any, dtype: np.dtype) -> Any:
     return widened(cast(x, dtype)) if is_float(dtype) else _wrapped(x, dtype.kind, 8 * dtype.itemsize)
 
 
+def _arithmetic(name: str, a: Any, b: Any) -> Any:
+    return device.rounded(name, *spread(a, b)) if is_float(a.dtype) else getattr(lax, name)(a, b)
+
+
+_add, _sub, _mul = (functools.partial(_arithmetic, name) for name in ("add", "sub", "mul"))
+
+
 def _is_set(x: Any) -> Any:
     return lax.ne(x, like(0, x))
 
@@ -103,7 +111,7 @@ def _shift(eqn: Any, x: Any, count: Any) -> Any:
 def _integer_pow(eqn: Any, x: Any) -> Any:
     power = spread(like(1, x), x)[0]
     for digit in f"{abs(eqn.params['y']):b}":
-        power = lax.mul(lax.mul(power, power), x) if digit == "1" else lax.mul(power, power)
+        power = _mul(_mul(power, power), x) if digit == "1" else _mul(power, power)
     return power if eqn.params["y"] >= 0 else lax.div(like(1, x), power)
 
 
@@ -124,23 +132,24 @@ def _plain(eqn: Any, *operands: Any) -> Any:
 
 _SPELLINGS = {name: f"bitwise_{name}" for name in ("and", "or", "xor")}
 _RULES: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("add", "sub", "mul", "max", "min", "neg", "abs", "and", "or", "xor"), _plain),
+    **dict.fromkeys(("add", "sub", "mul"), lambda eqn, a, b: _arithmetic(eqn.primitive.name, a, b)),
+    **dict.fromkeys(("max", "min", "neg", "abs", "and", "or", "xor"), _plain),
     **dict.fromkeys(("eq", "ne", "lt", "le", "gt", "ge", "exp", "log", "tanh", "sqrt", "rsqrt"), _plain),
     **dict.fromkeys(("shift_left", "shift_right_logical", "shift_right_arithmetic"), _shift),
-    "add_any": lambda _, a, b: lax.add(a, b),
+    "add_any": lambda _, a, b: _add(a, b),
     "bitcast_convert_type": _bitcast,
     "clamp": lambda _, lo, x, hi: lax.min(lax.max(x, lo), hi),
     "convert_element_type": _convert,
     "div": _divide,
     "integer_pow": _integer_pow,
     "is_finite": lambda _, x: lax.lt(lax.abs(x), like(np.inf, x)),
-    "logistic": lambda _, x: lax.div(like(1, x), lax.add(like(1, x), lax.exp(lax.neg(x)))),
+    "logistic": lambda _, x: lax.div(like(1, x), _add(like(1, x), lax.exp(lax.neg(x)))),
     "not": lambda eqn, x: lax.bitwise_xor(x, like(1 if eqn.invars[0].aval.dtype == np.bool_ else -1, x)),
-    "one_minus_square": lambda _, x: lax.mul(lax.add(like(1, x), x), lax.sub(like(1, x), x)),
+    "one_minus_square": lambda _, x: _mul(_add(like(1, x), x), _sub(like(1, x), x)),
     "rem": _divide,
     "select_n": _select,
     "sign": _sign,
-    "square": lambda _, x: lax.mul(x, x),
+    "square": lambda _, x: _mul(x, x),
 }
 # The primitives whose result needs no rounding or wrapping.
 _EXACT = frozenset({"max", "min", "select_n", "clamp", "and", "or", "xor", "sign", "bitcast_convert_type"})

@@ -106,6 +106,22 @@ def library(name: str, *operands: Any) -> Any:
     return library(*map(in_rows, operands))
 
 
+def rounded(name: str, a: Any, b: Any) -> Any:
+    """The float32 `"add"`, `"sub"` or `"mul"`, which nothing may fuse with its neighbours.
+
+    Mosaic's own may become a multiply-add in one place and not in another, and a value that is computed
+    twice would then differ from itself. PTX never fuses an instruction that names its rounding.
+    """
+    result = _typed(a, np.dtype(np.float32))
+
+    @plgpu.inline_mgpu(arg_types=(result.layout,) * 2, return_type=result)
+    def rounded(_: Any, *arrays: Any) -> Any:
+        code = f"{name}.rn.f32 $0, $1, $2;"
+        return _each(lambda *xs: llvm.inline_asm(xs[0].type, list(xs), code, "=f,f,f"), result, *arrays)
+
+    return rounded(in_rows(a), in_rows(b))
+
+
 def bitcast(x: Any, dtype: np.dtype) -> Any:
     """Pallas's own takes no scalars."""
     if x.dtype == dtype:

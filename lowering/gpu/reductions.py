@@ -22,6 +22,7 @@ from jtile.primitives.ops.reductions import identity
 from jtile.primitives.ops.sorting import ranks
 from jtile.primitives.types import Shape, is_float, replaced
 
+_SHORT_SUM = 128  # additions that one lane can make in a row with little error
 _COMBINE = {"sum": lax.add, "prod": lax.mul, "max": lax.max, "min": lax.min}
 _REDUCE = {"sum": lax.reduce_sum, "prod": lax.reduce_prod, "max": lax.reduce_max, "min": lax.reduce_min}
 
@@ -33,6 +34,14 @@ def _across_rows(vector: Vector, kind: str, x: Any) -> Any:
         nans = _across_rows(vector, "sum", ix.choose(lax.ne(x, x), x, 0))
         return ix.choose(lax.eq(nans, nans), result, nans)
     return result
+
+
+def _compensated_add(total: Any, excess: Any, term: Any) -> tuple[Any, Any]:
+    """Kahan's sum: `excess` is what rounding has added so far, and the next term makes up for it."""
+    term = lax.sub(term, excess)
+    after = lax.add(total, term)
+    excess = lax.sub(lax.sub(after, total), term)
+    return after, ix.choose(lax.lt(lax.abs(excess), np.float32(np.inf)), excess, 0)
 
 
 def reduce_into(
@@ -60,7 +69,13 @@ def reduce_into(
         def take(along: dict[int, Any], inside: Any, total: Any) -> Any:
             return _COMBINE[kind](total, ix.choose(inside, x.data.at(as_index(place | along)), start))
 
-        total = block.walk(inner, reduced, x.box, take, vector.full(start))
+        def take_with_care(along: dict[int, Any], inside: Any, carry: Any) -> Any:
+            return _compensated_add(*carry, ix.choose(inside, x.data.at(as_index(place | along)), start))
+
+        if kind == "sum" and is_float(dtype) and math.prod(reduced.values()) > _SHORT_SUM * inner.stop:
+            total, _ = block.walk(inner, reduced, x.box, take_with_care, (vector.full(start),) * 2)
+        else:
+            total = block.walk(inner, reduced, x.box, take, vector.full(start))
         if by_warp:
             total, wanted = _across_rows(vector, kind, total), ix.both(wanted, ix.below(inner.numbers, 1))
         store(as_index(place | dict.fromkeys(axes, 0)), narrowed(total, dtype), wanted)

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from jtile.lowering.buffers import carry_params
 from jtile.primitives.control.cond import cond_p
+from jtile.primitives.control.gradient import gradient_p
 from jtile.primitives.ir import Eqn, Region, Var
 from jtile.primitives.ops.elementwise import map_p
 from jtile.primitives.ops.windows import assemble_p, read_p, view_p
@@ -77,7 +78,7 @@ def _step(eqn: Eqn, current: Var, accesses: list[Access]) -> Var | None:
     if _is_sum(eqn, current):
         accesses.append(Access("sum", (0,) * type_.ndim, type_.shape, eqn))
         return eqn.outvars[0]
-    if not eqn.regions:
+    if not eqn.regions or eqn.primitive is gradient_p:
         raise Opaque(f"is used whole, by the {eqn.params.get('fn', eqn.primitive.name)} at {eqn.line}")
     return _step_into(eqn, current, accesses)
 

@@ -13,7 +13,8 @@ from jtile.primitives.ops.windows import read_p, window
 from jtile.primitives.rewriter import Rewriter
 from jtile.primitives.scalars import algebra as al
 from jtile.primitives.scalars.expr import Int, bounds
-from jtile.primitives.scalars.scalar import index_var, is_wide, scalar_p
+from jtile.primitives.scalars.integers import is_wide
+from jtile.primitives.scalars.scalar import index_var, scalar_p
 from jtile.primitives.types import ScalarType, integer_range
 
 

@@ -14,7 +14,7 @@ from jtile.lowering.tiling.model import CostModel, Tiling
 from jtile.lowering.tiling.partition import Partition
 from jtile.lowering.tiling.prepare import prepare, stays_outside
 from jtile.lowering.tiling.problem import TileProblem
-from jtile.lowering.tiling.split import partial_p, tile_op
+from jtile.lowering.tiling.split import chunk_by_chunk, partial_p, tile_op
 from jtile.lowering.tiling.tile_loops import TileLoops
 from jtile.primitives.control.launch import build_launch
 from jtile.primitives.errors import at_line
@@ -73,6 +73,11 @@ class _Former(Rewriter):
             with at_line(eqn.line), using_hints(eqn.hints):
                 made = scope.memo[self.launch, var] = self.copy(eqn)[0]
         return made
+
+    def rewrite(self, eqn: Eqn) -> Sequence[Var]:
+        if eqn.primitive is partial_p:  # it shares a `fuse` scope's kernel, which cannot be tiled
+            return [chunk_by_chunk(self.operands(eqn), **eqn.params)]
+        return self.copy(eqn)
 
     def inline(self, region: Region, *args: Var) -> list[Var]:
         if self.launch is not None:

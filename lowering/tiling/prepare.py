@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -72,6 +73,22 @@ def _has_wide_work(region: Region, model: CostModel) -> bool:
     return wide or any(_has_wide_work(inner, model) for eqn in region.eqns for inner in eqn.regions)
 
 
+def _fused(region: Region) -> set[Eqn]:
+    """The equations of `region` in a `fuse` scope, or between two of one scope."""
+    found: set[Eqn] = set()
+    for scope in {eqn.hints.fuse for eqn in region.eqns} - {None}:
+        after: set[Any] = set()
+        for eqn in region.eqns:
+            if eqn.hints.fuse == scope or not after.isdisjoint((*eqn.uses.vars, *eqn.uses.symbols)):
+                after.update(eqn.outvars, eqn.binds, [eqn])
+        before: set[Any] = set()
+        for eqn in reversed(region.eqns):
+            if eqn.hints.fuse == scope or not before.isdisjoint((*eqn.outvars, *eqn.binds)):
+                before.update(eqn.uses.vars, eqn.uses.symbols)
+                found.update({eqn} & after)
+    return found
+
+
 def prepare(program: Region, model: CostModel) -> Region:
     return _Preparer(program, model).run(program)
 
@@ -83,7 +100,7 @@ class _Preparer(Rewriter):
         self.outside = {program}  # the regions that XLA will run
         self.region = program
         self.scattered: set[Var] = set()  # values that lie in no memory of their own
-        self.fused = any(eqn.hints.fuse for eqn in program.walk())
+        self.fused = set().union(*map(_fused, program.all_regions()))
 
     def inline(self, region: Region, *args: Var) -> list[Var]:
         around, self.region = self.region, region
@@ -117,7 +134,11 @@ class _Preparer(Rewriter):
         return results
 
     def _chunk(self, eqn: Eqn) -> int | None:
-        if self.fused or not (axes := splittable_axes(eqn)) or not all(var.aval.size for var in eqn.invars):
+        if (
+            eqn in self.fused
+            or not (axes := splittable_axes(eqn))
+            or not all(var.aval.size for var in eqn.invars)
+        ):
             return None
         if self.model.leaves_to_xla([eqn]):
             return None

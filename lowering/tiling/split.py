@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from jtile.primitives.control.loop import build_loop
 from jtile.primitives.ir import Eqn, Op, Var
+from jtile.primitives.ops.creation import empty_like
 from jtile.primitives.ops.matmul import matmul_p
 from jtile.primitives.ops.reductions import reduce_p
 from jtile.primitives.ops.shapes import transpose_p
+from jtile.primitives.ops.windows import assemble_p, window
 from jtile.primitives.scalars import algebra as al
-from jtile.primitives.types import TensorType
+from jtile.primitives.scalars.expr import Int
+from jtile.primitives.types import TensorType, replaced
 
 
 def splittable_axes(eqn: Eqn) -> tuple[int, ...] | None:
@@ -54,3 +58,20 @@ def combined(partials: Var, kind: str = "sum") -> Var:
 def emit_split(eqn: Eqn, operands: Sequence[Var], chunk: int) -> Var:
     partials = partial_p(*operands, op=eqn.primitive, along=splittable_axes(eqn), chunk=chunk, **eqn.params)
     return combined(partials, eqn.params.get("kind", "sum"))
+
+
+def chunk_by_chunk(
+    operands: Sequence[Var], *, op: Op, along: tuple[int, ...], chunk: int, **params: Any
+) -> Var:
+    """`partial_p`, as a loop."""
+    result = _infer_partial(*(var.aval for var in operands), op=op, along=along, chunk=chunk, **params)
+
+    def one_chunk(number: Int, stack: Var) -> list[Var]:
+        parts = []
+        for var, axis in zip(operands, along):
+            start = replaced((0,) * var.aval.ndim, axis, al.mul(number, chunk))
+            parts.append(window(var, replaced(var.aval.shape, axis, chunk), start))
+        part = transpose_p(op(*parts, **params), axes=(None, *range(result.ndim - 1)))
+        return [assemble_p(stack, part, offsets=(number, *[0] * (result.ndim - 1)), add=False)]
+
+    return build_loop(result.valid[0], [empty_like(result)], one_chunk, parallel=False, reason="tiles")[0]

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from jtile.lowering.buffers import carry_params
 from jtile.lowering.transforms.elementwise import pullback
 from jtile.primitives.control.cond import cond_p
+from jtile.primitives.control.gradient import gradient_p
 from jtile.primitives.errors import at_line
 from jtile.primitives.ir import Eqn, Var
 from jtile.primitives.ops.elementwise import map_p
@@ -35,6 +36,8 @@ def _active_results(eqn: Eqn, active: set[Var]) -> list[bool]:
     if not eqn.regions:
         reached = bool(active_operands(eqn, active))
         return [reached and is_float(var.aval.dtype) for var in eqn.outvars]
+    if eqn.primitive is gradient_p:
+        return [not active.isdisjoint(eqn.invars[eqn.params["count"] :])] * len(eqn.outvars)
     if eqn.primitive is cond_p:
         for branch in eqn.regions:
             mark_active(branch.eqns, active)

@@ -17,6 +17,7 @@ from jtile.lowering.passes.ranks import expand_variants
 from jtile.lowering.transforms.batching_rules import BATCH_RULES, can_batch, stacked
 from jtile.lowering.transforms.boxes import part, placed
 from jtile.lowering.transforms.programs import Flags, build_program, cached
+from jtile.primitives.control.gradient import build_gradient, gradient_p
 from jtile.primitives.control.loop import build_loop
 from jtile.primitives.ir import Eqn, Region, Var, type_symbols
 from jtile.primitives.ops.creation import constant, full_p
@@ -36,11 +37,11 @@ def batch_program(program: Region, size: int, axes: Axes) -> tuple[Region, Flags
     """`program` on parameters with a batch at `axes`, and which results have one, as their first axis."""
     program = _OwnConstants().run(expand_variants(program))
     batched = [var for var, axis in zip(program.invars, axes) if axis is not None]
-    front, rest, varying = _split(program, batched)
+    front, rest, back, varying = _split(program, batched)
     looped = {var for eqn in rest for var in eqn.outvars}
 
     def body(*params: Var) -> list[Var]:
-        outer = _Batcher(size)
+        outer = _Batcher(size, program.scalar_params, varying)
         for var, param, axis in zip(program.invars, params, axes):
             if axis is None:
                 outer.inline(Region([var], [], []), param)
@@ -48,8 +49,9 @@ def batch_program(program: Region, size: int, axes: Axes) -> tuple[Region, Flags
                 outer.vars[var] = moveaxis(Tensor(param), axis, 0).ir
         outer.emit_all(front)
         if rest:
-            results = list(dict.fromkeys(var for var in program.outvars if var in looped))
+            results = [var for var in Region([], program.outvars, back).uses.vars if var in looped]
             outer.vars.update(zip(results, _over_elements(outer, batched, rest, results)))
+        outer.emit_all(back)
         return [outer.var(var) for var in program.outvars]
 
     types = [
@@ -64,29 +66,44 @@ def _batched_type(type_: Type, size: int, axis: int) -> TensorType:
     return TensorType(shape, type_.dtype, shape, getattr(type_, "weak", False))
 
 
-def _split(program: Region, batched: Sequence[Var]) -> tuple[list[Eqn], list[Eqn], set[Any]]:
-    """The equations that precede the loop over elements, those inside it, and all that varies by element."""
+def _split(program: Region, batched: Sequence[Var]) -> tuple[list[Eqn], list[Eqn], list[Eqn], set[Any]]:
+    """The equations before the loop over elements, inside it and after it, and all that varies by element.
 
-    def split(ops: Any) -> tuple[list[Eqn], list[Eqn], set[Any]]:
-        front, rest = [], []
+    Only gradient rules on the program's results come after it, so that the loop's results stay residuals.
+    """
+    used = {var for eqn in program.eqns for var in eqn.uses.vars}
+    rules = {eqn for eqn in program.eqns if eqn.primitive is gradient_p and _is_closed(eqn, program)}
+
+    def split(ops: Any) -> tuple[list[Eqn], list[Eqn], list[Eqn], set[Any]]:
+        front, rest, back = [], [], []
         inside: set[Any] = set(type_symbols([var for var in batched if isinstance(var.aval, ScalarType)]))
         varying: set[Any] = {*batched, *inside}
         for eqn in program.eqns:
             needs = {*eqn.uses.vars, *eqn.uses.symbols}
             if needs & varying:
                 varying.update(eqn.outvars, eqn.binds)
-                if needs & inside or eqn.primitive.name not in ops or not can_batch(eqn, varying):
+                if eqn in rules and used.isdisjoint(eqn.outvars):
+                    back.append(eqn)
+                    continue
+                whole = eqn in rules or (eqn.primitive.name in ops and can_batch(eqn, varying))
+                if needs & inside or not whole:
                     inside.update(eqn.outvars, eqn.binds)
                     rest.append(eqn)
                     continue
             front.append(eqn)
-        return front, rest, varying
+        return front, rest, back, varying
 
-    front, rest, varying = split(BATCH_RULES)
+    front, rest, _, varying = parts = split(BATCH_RULES)
     shares_weights = any(
         eqn.primitive.unit == "cube" and len({var in varying for var in eqn.invars}) == 2 for eqn in front
     )
-    return (front, rest, varying) if not rest or shares_weights else split(BATCH_RULES.keys() & FREE_OPS)
+    return parts if not rest or shares_weights else split(BATCH_RULES.keys() & FREE_OPS)
+
+
+def _is_closed(eqn: Eqn, program: Region) -> bool:
+    """Whether `eqn` needs only whole tensors and the program's scalars, and so can be a program itself."""
+    whole = all(isinstance(var.aval, TensorType) and var.aval.is_full for var in eqn.uses.vars)
+    return whole and eqn.uses.symbols <= type_symbols(program.scalar_params)
 
 
 class _OwnConstants(Rewriter):
@@ -112,11 +129,31 @@ def _has_batch(old: Var, new: Var) -> bool:
 class _Batcher(Rewriter):
     """Emits equations with the batch as a leading axis of whichever operands have one."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, scalars: Sequence[Var], varying: set[Any]) -> None:
         super().__init__()
-        self.size = size
+        self.size, self.scalars, self.varying = size, scalars, varying
+
+    def with_batch(self, var: Var, new: Var) -> Var:
+        return stacked(new, _has_batch(var, new), self.size)
+
+    def _gradient(self, eqn: Eqn) -> Sequence[Var]:
+        """A user's rule, batched as a program of its own."""
+        rule, count = eqn.params["backward"], eqn.params["count"]
+        outer = [*self.scalars, *rule.uses.vars]
+        axes = [0 if _has_batch(var, self.var(var)) else None for var in outer]
+        closed = Region([*outer, *rule.invars], rule.outvars, rule.eqns)
+        batched, _ = batch_program(closed, self.size, (*axes, *[0] * count))
+
+        def backward(*cotangents: Var) -> list[Var]:
+            gradients = Rewriter().inline(batched, *map(self.var, outer), *cotangents)
+            return list(map(self.with_batch, rule.outvars, gradients))
+
+        operands = list(map(self.with_batch, eqn.invars, self.operands(eqn)))
+        return build_gradient(operands[:count], operands[count:], backward, eqn.params["refusal"])
 
     def rewrite(self, eqn: Eqn) -> Sequence[Var]:
+        if eqn.primitive is gradient_p and eqn.outvars[0] in self.varying:
+            return self._gradient(eqn)
         operands = self.operands(eqn)
         flags = list(map(_has_batch, eqn.invars, operands))
         if not any(flags):
@@ -135,8 +172,7 @@ def _over_elements(outer: _Batcher, batched: Sequence[Var], eqns: list[Eqn], res
     def start(index: int, var: Var) -> Var:
         if index not in in_place:
             return constant(0, var.aval.dtype, (outer.size, *var.aval.shape))
-        origin = outer.var(in_place[index])
-        return stacked(origin, _has_batch(var, origin), outer.size)
+        return outer.with_batch(var, outer.var(in_place[index]))
 
     def element(index: Int, *buffers: Var) -> list[Var]:
         inner = _Element(outer, index)

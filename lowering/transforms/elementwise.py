@@ -19,6 +19,8 @@ from jtile.lowering.transforms.programs import Flags
 from jtile.primitives import compat
 from jtile.primitives.errors import Error, UnsupportedError
 from jtile.primitives.ir import Var
+from jtile.primitives.ops import elementwise as ew
+from jtile.primitives.ops import reductions
 from jtile.primitives.ops.elementwise import map_p
 from jtile.primitives.ops.scalar_fn import ScalarFn, trace_scalar_fn
 from jtile.primitives.tensor import Tensor
@@ -73,7 +75,7 @@ def _derivative(fn: ScalarFn, name: str, both: Callable[..., Any], changes: list
     avals = [*changes, *(var.aval for var in fn.jaxpr.invars)]
     specs = [jax.ShapeDtypeStruct((), aval.dtype, weak_type=aval.weak_type) for aval in avals]
     try:
-        traced, consts = compat.open_jaxpr(jax.make_jaxpr(both)(*specs))
+        traced, consts = compat.open_jaxpr(compat.make_jaxpr(both, *specs))
     except Error:
         raise
     except (NotImplementedError, TypeError, ValueError) as error:
@@ -120,3 +122,9 @@ def _zero_for_zero(fn: ScalarFn, count: int, signature: Any) -> ScalarFn:
         return jnp.where(void, 0, fn.call(*(jnp.where(void, lax.stop_gradient(x), x) for x in args)))
 
     return dataclasses.replace(trace_scalar_fn(guarded, fn.name, signature)[0], call=differentiable)
+
+
+def extremes(x: Tensor, best: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """Where `x` reaches its maximum or minimum `best`, and the equal share that each such place has in it."""
+    hit = ew.equal(x, best)
+    return hit, 1 / ew.maximum(reductions.sum(hit.astype(x.dtype), axes, keepdims=True), 1)

@@ -9,14 +9,17 @@ from typing import Any
 
 from jtile.lowering.buffers import carry_params
 from jtile.lowering.transforms.activity import active_operands, mark_active
-from jtile.lowering.transforms.boxes import cut, filled
-from jtile.lowering.transforms.elementwise import pushforward
+from jtile.lowering.transforms.boxes import cast, cut, filled
+from jtile.lowering.transforms.elementwise import extremes, pushforward
 from jtile.lowering.transforms.programs import build_program, cached, types_of
 from jtile.lowering.transforms.residuals import Linearisation, reusing
+from jtile.lowering.transforms.reverse.rules import RULES
+from jtile.lowering.transforms.reverse.sweep import Sweep
 from jtile.primitives.control.cond import build_cond, cond_p
+from jtile.primitives.control.gradient import gradient_p, rule_of
 from jtile.primitives.control.loop import build_loop, loop_p
 from jtile.primitives.control.while_loop import region_over, while_p
-from jtile.primitives.ir import Eqn, Region, Var
+from jtile.primitives.ir import Eqn, Region, Var, current_scope
 from jtile.primitives.ops import elementwise as ew
 from jtile.primitives.ops import reductions
 from jtile.primitives.ops.gather import take_along_axis
@@ -105,7 +108,17 @@ def _while(forward: _Forward, eqn: Eqn, moving: list[bool]) -> list[Var]:
     )
 
 
-_CONTROL_RULES = {cond_p: _cond, loop_p: _loop, while_p: _while}
+def _gradient(forward: _Forward, eqn: Eqn, moving: list[bool]) -> list[Var]:
+    """A user's rule is linear in the cotangents, so pulling tangents back through it transposes it."""
+    results = forward.copy(eqn)
+    backward, _ = rule_of(current_scope().eqns[-1])
+    zeros = [filled(var.aval).ir for var in results]
+    sweep = Sweep(RULES, set(zeros))
+    sweep.through(backward, zeros, [forward.tangents.get(var) for var in rule_of(eqn)[1]])
+    return [*results, *(cast(sweep.total(var), var.aval.dtype).ir for var in zeros)]
+
+
+_CONTROL_RULES = {cond_p: _cond, loop_p: _loop, while_p: _while, gradient_p: _gradient}
 
 # A rule takes the op, the tangents of its active operands by place, its operands, results and params.
 Changes = dict[int, Var]
@@ -139,12 +152,6 @@ def _reduce(op: Any, changes: Changes, operands: list[Var], results: list[Var], 
         return _linear(op, changes, operands, results, params)
     hit, share = extremes(Tensor(operands[0]), Tensor(results[0]), params["axes"])
     return reductions.sum(ew.where(hit, Tensor(changes[0]), 0), params["axes"], keepdims=True) * share
-
-
-def extremes(x: Tensor, best: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """Where `x` reaches its maximum or minimum `best`, and the equal share that each such place has in it."""
-    hit = ew.equal(x, best)
-    return hit, 1 / ew.maximum(reductions.sum(hit.astype(x.dtype), axes, keepdims=True), 1)
 
 
 def _topk(_: Any, changes: Changes, __: list[Var], results: list[Var], ___: dict) -> Tensor:

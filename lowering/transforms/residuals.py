@@ -5,9 +5,9 @@ Residuals are the results of costly ops outside any loop. Everything else is che
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from jtile.lowering.passes.dead_code import remove_dead_code
 from jtile.lowering.transforms.activity import mark_active
@@ -23,7 +23,8 @@ from jtile.primitives.types import TensorType
 _COSTLY = frozenset({"matmul", "conv", "reduce", "scan", "topk", "loop", "while_loop", "cond"})
 
 
-class Linearisation(NamedTuple):
+@dataclasses.dataclass(frozen=True, repr=False)
+class Linearisation:
     """A program, about to be differentiated with respect to the parameters that `wrt` marks.
 
     Its derivatives take the parameters, then the results of `forward`, and then (co)tangents.

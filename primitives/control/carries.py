@@ -7,14 +7,15 @@ from typing import Any
 
 import jax
 
-from jtile.primitives.control.cond import adopt_type, require_alike
-from jtile.primitives.control.values import from_var, is_weak, to_var
+from jtile.primitives.control.cond import require_one_type
+from jtile.primitives.control.values import adopt_type, from_var, to_var
 from jtile.primitives.errors import BoxError, ShapeError
 from jtile.primitives.ir import Eqn, Region, Var, current_scope, fresh_scalar
 from jtile.primitives.ops.windows import read_p, view_p, window
 from jtile.primitives.rewriter import Rewriter
 from jtile.primitives.scalars import algebra as al
 from jtile.primitives.scalars.expr import Expr, Int, symbols_of
+from jtile.primitives.signs.records import record_carries
 from jtile.primitives.tensor import BOXES_READ
 from jtile.primitives.types import ScalarType, Type
 
@@ -26,15 +27,22 @@ BuildBodies = Callable[[Sequence[Var], tuple[Rewriter, Sequence[Region]] | None]
 
 
 def carry_types(init: Sequence[Type]) -> list[Type]:
-    return [fresh_scalar("c", type_.dtype) if isinstance(type_, ScalarType) else type_ for type_ in init]
+    return [
+        fresh_scalar("c", type_.dtype, type_.weak) if isinstance(type_, ScalarType) else type_
+        for type_ in init
+    ]
 
 
-def call_body(body: Callable[[Any], Any], tree: Any, carries: Sequence[Var]) -> list[Var]:
+def call_body(
+    body: Callable[[Any], Any], tree: Any, init: Sequence[Var], carries: Sequence[Var]
+) -> list[Var]:
     """Runs a user's body on the pytree of `carries`, and flattens what it returns."""
     leaves, returned = jax.tree.flatten(body(jax.tree.unflatten(tree, map(from_var, carries))))
     if returned != tree:
         raise ShapeError(f"a loop's body must return its carry, {tree}, but it returns {returned}")
-    return [adopt_type(to_var(leaf), carry) for leaf, carry in zip(leaves, carries)]
+    results = [adopt_type(to_var(leaf), carry) for leaf, carry in zip(leaves, carries)]
+    record_carries(init, carries, results)
+    return results
 
 
 def settle(init: Sequence[Var], build: BuildBodies) -> tuple[Sequence[Var], list[Region]]:
@@ -46,7 +54,7 @@ def settle(init: Sequence[Var], build: BuildBodies) -> tuple[Sequence[Var], list
             init, bodies = promoted, build(promoted, None)
             continue
         for body in bodies:
-            require_alike("a loop's initial carry and its body's result", init, body.outvars)
+            require_one_type("a loop's initial carry and its body's result", init, body.outvars)
         rewriter = _Hoister()
         cut = [_cut(var, index, bodies) for index, var in enumerate(init)]
         if cut == list(init):
@@ -74,13 +82,9 @@ def _copies(
 
 
 def _promoted(var: Var, result: Var) -> Var:
-    if is_weak(var) and not isinstance(result.aval, ScalarType):
-        changes = isinstance(var.aval, ScalarType) or (var.aval.dtype, True) != (
-            result.aval.dtype,
-            result.aval.weak,
-        )
-        return adopt_type(var, result) if changes else var
-    return var
+    """An initial carry that is a scalar or a Python number, in the type that the body gives it."""
+    before, after = ((type(x.aval), x.aval.dtype, x.aval.weak) for x in (var, result))
+    return var if before == after else adopt_type(var, result)
 
 
 def _covers(extent: Int, carry: Int) -> bool:

@@ -7,15 +7,15 @@ from typing import Any
 
 import jax
 
-from jtile.primitives.control.values import escaping_types, from_var, is_weak, to_var
+from jtile.primitives.control.values import adopt_type, escaping_types, from_var, to_var
 from jtile.primitives.errors import DTypeError, ShapeError
 from jtile.primitives.ir import Op, Region, Scope, Var, build_region, current_scope, entered
-from jtile.primitives.ops.windows import as_index
+from jtile.primitives.ops.windows import as_condition
 from jtile.primitives.rewriter import REGION_RULES, Rewriter
 from jtile.primitives.scalars import algebra as al
 from jtile.primitives.scalars.expr import Int
-from jtile.primitives.tensor import as_tensor
-from jtile.primitives.types import ScalarType, Type, integer_range, is_float
+from jtile.primitives.signs.records import record_sources
+from jtile.primitives.types import ScalarType, Type
 
 Branch = Callable[[], Sequence[Var]]
 
@@ -30,6 +30,14 @@ def require_alike(what: str, first: Sequence[Var], second: Sequence[Var]) -> Non
         if type(a) is not type(b) or (not isinstance(a, ScalarType) and a.dtype != b.dtype):
             kinds = ["a Scalar" if isinstance(x, ScalarType) else x.dtype.name for x in (a, b)]
             raise DTypeError(f"{what} differ in type: {kinds[0]} and {kinds[1]}; cast with `astype`")
+
+
+def require_one_type(what: str, first: Sequence[Var], second: Sequence[Var]) -> None:
+    """`require_alike`, for users: the passes may store one scalar in types that differ."""
+    require_alike(what, first, second)
+    for a, b in zip(first, second):
+        if a.aval.dtype != b.aval.dtype:
+            raise DTypeError(f"{what} differ in type: {a.aval.dtype} and {b.aval.dtype}; cast with `astype`")
 
 
 def _infer_cond(*, pred: Int, branches: tuple[Region, Region]) -> list[Type]:
@@ -69,25 +77,9 @@ def _rewrite_cond(
 REGION_RULES[cond_p] = _rewrite_cond
 
 
-def adopt_type(var: Var, other: Var) -> Var:
-    """Gives a Python number the dtype of the tensor that it must match, if that dtype can hold it."""
-    if not is_weak(var) or isinstance(other.aval, ScalarType) or var.aval.shape != other.aval.shape:
-        return var
-    tensor = as_tensor(from_var(var))
-    if other.aval.weak:
-        return (
-            tensor.ir if tensor.dtype == other.aval.dtype else (tensor + other.aval.dtype.type(0).item()).ir
-        )
-    lossy = tensor.dtype.kind == "f" and not is_float(other.aval.dtype)
-    if isinstance(var.aval, ScalarType) and isinstance(var.aval.expr, int) and other.aval.dtype.kind in "biu":
-        least, most = integer_range(other.aval.dtype)
-        lossy = not least <= var.aval.expr <= most
-    return var if lossy else tensor.astype(other.aval.dtype).ir
-
-
 def cond(pred: Any, on_true: Callable[..., Any], on_false: Callable[..., Any], *operands: Any) -> Any:
     """`on_true(*operands)` if `pred` is not 0, else `on_false(*operands)`. Only that branch runs."""
-    test = al.truth(as_index(pred, "a condition"))
+    test = as_condition(pred, "a condition")
     if isinstance(test, int):
         return (on_true if test else on_false)(*operands)
     parent = current_scope()
@@ -104,5 +96,10 @@ def cond(pred: Any, on_true: Callable[..., Any], on_false: Callable[..., Any], *
     regions = []
     for scope, own, other in zip(scopes, results, results[::-1]):
         with entered(scope):
-            regions.append(Region([], list(map(adopt_type, own, other)), scope.eqns))
-    return jax.tree.unflatten(trees[0], map(from_var, cond_p(pred=test, branches=(regions[1], regions[0]))))
+            scope.results = list(map(adopt_type, own, other))
+            regions.append(Region([], scope.results, scope.eqns))
+    require_one_type("the results of the true and false branches", *(one.outvars for one in regions))
+    joined = cond_p(pred=test, branches=(regions[1], regions[0]))
+    for scope in scopes:
+        record_sources(joined, scope.results, scope)
+    return jax.tree.unflatten(trees[0], map(from_var, joined))

@@ -11,15 +11,18 @@ import numpy as np
 from jtile.primitives.control.carries import call_body, carry_types, settle
 from jtile.primitives.control.cond import require_alike
 from jtile.primitives.control.values import from_var, to_var
-from jtile.primitives.errors import ArgumentError, DTypeError
+from jtile.primitives.errors import ArgumentError, DTypeError, UnsupportedError
 from jtile.primitives.ir import Op, Region, Var, build_region, current_scope, fresh_symbol
-from jtile.primitives.ops.windows import as_index
+from jtile.primitives.ops.windows import as_scalar
 from jtile.primitives.rewriter import REGION_RULES, Rewriter
 from jtile.primitives.scalars import algebra as al
 from jtile.primitives.scalars.expr import Int, bounds
-from jtile.primitives.scalars.scalar import Scalar, in_scope, narrowed
+from jtile.primitives.scalars.integers import BOOL, UNBOUNDED, WIDE, Integer, Kind, common_kind, fits, is_wide
+from jtile.primitives.scalars.scalar import Scalar, exact, in_scope, integer_of, narrowed
+from jtile.primitives.signatures import naming_arguments
+from jtile.primitives.signs.records import record_loop_results
 from jtile.primitives.tensor import static_int
-from jtile.primitives.types import ScalarType, Type
+from jtile.primitives.types import ScalarType, Type, default_int
 
 MAX_RANK = 256
 
@@ -86,9 +89,9 @@ class LoopIndex(Scalar):
 
     __slots__ = ("is_begin", "is_end")
 
-    def __init__(self, index: Int, is_begin: Int, is_end: Int) -> None:
+    def __init__(self, index: Integer, is_begin: Int, is_end: Int) -> None:
         super().__init__(index, current_scope())
-        self.is_begin, self.is_end = in_scope(is_begin), in_scope(is_end)
+        self.is_begin, self.is_end = in_scope(is_begin, BOOL), in_scope(is_end, BOOL)
 
 
 def _loop_index(what: str, index: Any) -> LoopIndex:
@@ -99,11 +102,13 @@ def _loop_index(what: str, index: Any) -> LoopIndex:
     return index
 
 
+@naming_arguments
 def is_loop_begin(index: Any) -> Scalar:
     """1 on the first trip of the loop whose index this is."""
     return _loop_index("is_loop_begin", index).is_begin
 
 
+@naming_arguments
 def is_loop_end(index: Any) -> Scalar:
     """1 on the last trip of the loop whose index this is."""
     return _loop_index("is_loop_end", index).is_end
@@ -115,9 +120,30 @@ def _as_rank(rank: Any) -> int:
     return count
 
 
+@naming_arguments
 def powers_of_2(limit: int) -> frozenset[int]:
     """The ranks 1, 2, 4, … up to `limit`."""
     return frozenset(1 << bit for bit in range(_as_rank(limit).bit_length()))
+
+
+def _index_kind(start: Any, stop: Any) -> Kind:
+    """The type of a loop's index: as in `lax.fori_loop` that of its bounds, but of 32 bits at least."""
+    ends = [integer_of(start), integer_of(stop)]
+    if any(end.kind.dtype == np.uint64 for end in ends if end.kind != UNBOUNDED):
+        raise UnsupportedError("a loop's bounds cannot be uint64; cast them to int64")
+    kind = common_kind(ends)
+    if kind.dtype is None:
+        return Kind(default_int(), True) if all(fits(end.expr, default_int()) for end in ends) else UNBOUNDED
+    counts_to_minus_one = kind.dtype.kind == "u" and any(end.expr == -1 for end in ends)
+    return kind if kind.dtype.itemsize >= 4 and not counts_to_minus_one else Kind(default_int(), kind.weak)
+
+
+def _trips(first: Int, last: Int, step: int) -> Int:
+    low, high = (first, last) if step > 0 else (last, first)
+    distance = al.sub(high, low)
+    if is_wide(low) and is_wide(high) and is_wide(distance):  # it may overflow, and so have the wrong sign
+        distance = al.select(al.gt(high, low), al.select(al.ge(distance, WIDE), WIDE, distance), 0)
+    return al.cdiv(narrowed(distance), abs(step))
 
 
 def loop(
@@ -143,17 +169,17 @@ def loop(
     if not all(map(callable, functions.values())):
         raise DTypeError(f"a loop's body must be a function of the index and the carry, but got {body!r}")
     ranks = {*functions, *map(_as_rank, unroll if isinstance(unroll, Iterable) else [unroll])}
-    first, last = as_index(start, "a loop's start"), as_index(stop, "a loop's stop")
-    trips = narrowed(al.cdiv(al.sub(last, first) if step > 0 else al.sub(first, last), abs(step)))
+    start, stop = as_scalar(start, "a loop's start"), as_scalar(stop, "a loop's stop")
+    first, kind = exact(start), _index_kind(start, stop)
+    trips = _trips(first, exact(stop), step)
     leaves, tree = jax.tree.flatten(init)
 
     def traced(carries: Sequence[Var], rank: int) -> Region:
         def run(counter_var: Var, *args: Var) -> list[Var]:
             counter = al.settled(counter_var.aval.expr)
-            index = LoopIndex(
-                al.add(first, al.mul(step, counter)), al.ge(0, counter), al.ge(al.add(counter, rank), trips)
-            )
-            return call_body(lambda carry: functions[rank](index, carry), tree, args)
+            value = Integer(al.add(first, al.mul(step, counter)), kind)
+            index = LoopIndex(value, al.ge(0, counter), al.ge(al.add(counter, rank), trips))
+            return call_body(lambda carry: functions[rank](index, carry), tree, carries, args)
 
         return loop_body(trips, carries, run, rank)
 
@@ -175,4 +201,5 @@ def loop(
         reason="" if parallel is None else f"parallel={parallel}",
         name=name,
     )
+    record_loop_results(carries, results)
     return jax.tree.unflatten(tree, map(from_var, results))

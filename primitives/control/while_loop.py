@@ -11,10 +11,10 @@ from jtile.primitives.control.carries import call_body, carry_types, settle
 from jtile.primitives.control.cond import require_alike
 from jtile.primitives.control.values import from_var, to_var
 from jtile.primitives.ir import Op, Region, Var, build_region
-from jtile.primitives.ops.windows import as_index
+from jtile.primitives.ops.windows import as_condition
 from jtile.primitives.rewriter import REGION_RULES, Rewriter
-from jtile.primitives.scalars import algebra as al
-from jtile.primitives.scalars.scalar import scalar_var
+from jtile.primitives.scalars.scalar import index_var
+from jtile.primitives.signs.records import record_guard, record_loop_results
 from jtile.primitives.types import Type
 
 
@@ -44,17 +44,29 @@ REGION_RULES[while_p] = lambda rewriter, init, *, test, body: while_p(
 def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any) -> Any:
     """`while cond(carry): carry = body(carry)`."""
     leaves, tree = jax.tree.flatten(init)
+    tests: dict[tuple[Var, ...], Region] = {}
+
+    def test_for(carries: Sequence[Var]) -> Region:
+        def test(*args: Var) -> list[Var]:
+            pred = cond(jax.tree.unflatten(tree, map(from_var, args)))
+            return [index_var(as_condition(pred, "a loop's condition"))]
+
+        if tuple(carries) not in tests:
+            tests[tuple(carries)] = region_over(carries, test)
+        return tests[tuple(carries)]
 
     def build(carries: Sequence[Var], earlier: tuple[Rewriter, Sequence[Region]] | None) -> list[Region]:
         if earlier:
             return [_copied(earlier[0], carries, earlier[1][0])]
-        return [region_over(carries, lambda *args: call_body(body, tree, args))]
+        test = test_for(carries)
 
-    def test(*args: Var) -> list[Var]:
-        pred = cond(jax.tree.unflatten(tree, map(from_var, args)))
-        return [scalar_var(al.truth(as_index(pred, "a loop's condition")))]
+        def trip(*args: Var) -> list[Var]:
+            record_guard(test, args)
+            return call_body(body, tree, carries, args)
+
+        return [region_over(carries, trip)]
 
     carries, [region] = settle([to_var(leaf) for leaf in leaves], build)
-    return jax.tree.unflatten(
-        tree, map(from_var, while_p(*carries, test=region_over(carries, test), body=region))
-    )
+    results = while_p(*carries, test=test_for(carries), body=region)
+    record_loop_results(carries, results)
+    return jax.tree.unflatten(tree, map(from_var, results))

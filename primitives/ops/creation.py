@@ -12,8 +12,10 @@ from jax import lax
 
 from jtile.primitives.errors import ArgumentError, DTypeError
 from jtile.primitives.ir import Op, Var
+from jtile.primitives.scalars import algebra as al
 from jtile.primitives.scalars.expr import Expr
-from jtile.primitives.scalars.scalar import Scalar, exact
+from jtile.primitives.scalars.integers import fits
+from jtile.primitives.scalars.scalar import Scalar, exact, in_scope, is_scalar, stored_type
 from jtile.primitives.tensor import Tensor, as_dtype, as_shape, as_tensor, static_int
 from jtile.primitives.types import Shape, TensorType, default_int, integer_range, is_float
 
@@ -41,7 +43,7 @@ def constant(value: Any, dtype: np.dtype, shape: Shape = (), weak: bool = False)
     if not isinstance(value, Expr):
         try:
             with np.errstate(over="ignore"):
-                value = np.array(value, dtype).item()
+                value = np.array(int(value) if isinstance(value, np.integer) else value, dtype).item()
         except (OverflowError, ValueError):
             raise DTypeError(f"the constant {value} does not fit in {dtype}") from None
     return full_p(shape=shape, dtype=dtype, value=value, weak=weak)
@@ -60,7 +62,9 @@ def _number_as_tensor(x: Any) -> Tensor:
 
 @as_tensor.register
 def _scalar_as_tensor(x: Scalar) -> Tensor:
-    return Tensor(constant(exact(x), default_int(), weak=True))
+    type_ = stored_type(x)
+    value = type_.expr % 2**64 if isinstance(type_.expr, int) and type_.dtype == np.uint64 else type_.expr
+    return Tensor(constant(value, type_.dtype, weak=type_.weak))
 
 
 def asarray(x: Any, dtype: Any = None) -> Tensor:
@@ -107,8 +111,16 @@ def ones_like(x: Any, dtype: Any = None) -> Tensor:
     return full_like(x, 1, dtype)
 
 
+def require_countable(what: str, most: int) -> None:
+    if not fits(most, default_int()):
+        raise DTypeError(
+            f"{what} may reach {most}, which does not fit in {default_int()}; turn on JAX's 64-bit mode"
+        )
+
+
 def iota(shape: Shape, axis: int) -> Tensor:
     """The index along `axis`, with size 1 on the other axes of `shape`."""
+    require_countable(f"the positions along axis {axis} of the shape {shape}", shape[axis] - 1)
     sizes = tuple(size if one == axis else 1 for one, size in enumerate(shape))
     return Tensor(iota_p(shape=sizes, dtype=default_int(), axis=axis))
 
@@ -117,9 +129,12 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Te
     """As in NumPy. `start` and `stop` may be run-time scalars a constant distance apart."""
     start, stop = (0, start) if stop is None else (start, stop)
     start, stop = (int(x) if isinstance(x, np.integer) else x for x in (start, stop))
+    distance = (
+        in_scope(al.sub(exact(stop), exact(start))) if is_scalar(start) and is_scalar(stop) else stop - start
+    )
     span, step = (
         float(x) if isinstance(x, float | np.floating) else static_int(x, f"arange's {what}")
-        for x, what in ((stop - start, "length"), (step, "step"))
+        for x, what in ((distance, "length"), (step, "step"))
     )
     if step == 0 or not math.isfinite(span / step):
         raise ArgumentError(f"arange cannot cover a distance of {span} in steps of {step}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,12 +15,22 @@ from jtile.primitives.control.cond import cond
 from jtile.primitives.errors import DTypeError, ShapeError
 from jtile.primitives.ir import Op
 from jtile.primitives.ops.boxes import broadcast_boxes, follows_broadcast
-from jtile.primitives.ops.scalar_fn import LIBRARY, ScalarFn, Signature, library_fn, trace_scalar_fn
+from jtile.primitives.ops.creation import constant
+from jtile.primitives.ops.scalar_fn import (
+    LIBRARY,
+    SCALAR_OPERATORS,
+    ScalarFn,
+    Signature,
+    library_fn,
+    trace_scalar_fn,
+)
 from jtile.primitives.ops.shapes import broadcast_to, with_rank
+from jtile.primitives.ops.windows import read
 from jtile.primitives.scalars import scalar
-from jtile.primitives.scalars.scalar import Scalar, is_scalar
+from jtile.primitives.scalars.integers import UNBOUNDED
+from jtile.primitives.scalars.scalar import Scalar, exact, is_scalar
 from jtile.primitives.tensor import Tensor, as_dtype, as_tensor, static_int
-from jtile.primitives.types import TensorType
+from jtile.primitives.types import TensorType, is_float
 
 
 def _infer_map(*operands: TensorType, fn: ScalarFn) -> TensorType:
@@ -63,14 +74,17 @@ def map(fn: Callable[..., Any], *operands: Any) -> Tensor:
 
 
 def elementwise(fn: Callable[..., Any], name: str = "", on_scalars: str = "") -> Callable[..., Any]:
-    """Makes an op of a JAX function. On integer scalars alone it is the scalar operator `on_scalars`."""
+    """Makes an op of a JAX function. On scalars alone it is the scalar operator `on_scalars`."""
     LIBRARY.setdefault(name := name or fn.__name__, fn)
+    SCALAR_OPERATORS[name] = on_scalars
 
     def op(*operands: Any) -> Any:
-        if on_scalars and all(is_scalar(x) for x in operands):
-            return scalar.apply(on_scalars, *operands)
+        scalars_only = on_scalars and all(is_scalar(x) for x in operands)
+        if scalars_only and (known := scalar.apply(on_scalars, *operands)) is not None:
+            return known
         tensors = [as_tensor(x) for x in operands]
-        return _emit(library_fn(fn, name, _signature(tensors)), tensors)
+        result = _emit(library_fn(fn, name, _signature(tensors)), tensors)
+        return read(result) if scalars_only and result.dtype.kind in "biu" else result
 
     op.__name__ = op.__qualname__ = name
     op.__doc__ = f"Elementwise `{name}`, as in JAX."
@@ -103,14 +117,14 @@ logical_and = elementwise(jnp.logical_and, "logical_and", "and")
 logical_or = elementwise(jnp.logical_or, "logical_or", "or")
 logical_xor = elementwise(jnp.logical_xor, "logical_xor")
 logical_not = elementwise(jnp.logical_not, "logical_not", "not")
-bitwise_and = elementwise(jnp.bitwise_and, "bitwise_and")
-bitwise_or = elementwise(jnp.bitwise_or, "bitwise_or")
+bitwise_and = elementwise(jnp.bitwise_and, "bitwise_and", "bit_and")
+bitwise_or = elementwise(jnp.bitwise_or, "bitwise_or", "bit_or")
 bitwise_xor = elementwise(jnp.bitwise_xor, "bitwise_xor")
-bitwise_not = invert = elementwise(jnp.invert)
+bitwise_not = invert = elementwise(jnp.invert, on_scalars="invert")
 left_shift = elementwise(jnp.left_shift)
 right_shift = elementwise(jnp.right_shift)
 negative = elementwise(jnp.negative, "negative", "neg")
-abs = absolute = elementwise(jnp.abs)
+abs = absolute = elementwise(jnp.abs, on_scalars="abs")
 sign = elementwise(jnp.sign)
 copysign = elementwise(jnp.copysign)
 square = elementwise(jnp.square)
@@ -159,8 +173,8 @@ stop_gradient = elementwise(lax.stop_gradient)
 _leaky_relu = elementwise(jax.nn.leaky_relu)
 _elu = elementwise(jax.nn.elu)
 _power = elementwise(jnp.power)
-_where = elementwise(jnp.where)
-_cdiv = elementwise(lambda a, b: a // b + (a % b != 0), "cdiv")  # no step can overflow
+_where = elementwise(jnp.where, on_scalars="select")
+_cdiv = elementwise(lambda a, b: a // b + (a % b != 0), "cdiv", "cdiv")  # no step can overflow
 
 
 def gelu(x: Any, approximate: bool = True) -> Tensor:
@@ -185,7 +199,12 @@ def power(x: Any, exponent: Any) -> Tensor:
 
 def astype(x: Any, dtype: Any) -> Tensor:
     """Casts. Float to int saturates, and NaN gives 0."""
-    x, dtype = as_tensor(x), as_dtype(dtype)
+    dtype = as_dtype(dtype)
+    if (
+        isinstance(x, Scalar) and x.integer.kind == UNBOUNDED and is_float(dtype)
+    ):  # it may fit no integer type
+        x = Tensor(constant(exact(x), np.dtype(np.float64 if dtype.itemsize == 8 else np.float32)))
+    x = as_tensor(x)
     if x.dtype == dtype and not x.weak_type:
         return x
     return _configured("astype", x, dtype)
@@ -207,19 +226,14 @@ def clip(x: Any, min: Any = None, max: Any = None) -> Any:
 
 def cdiv(a: Any, b: Any) -> Any:
     """Division that rounds up."""
-    if not (is_scalar(a) and is_scalar(b)):
-        return _cdiv(a, b)
-    a, b = (x if isinstance(x, Scalar) else int(x) for x in (a, b))
-    quotient = floor_divide(a + (b - 1), b) if isinstance(b, int) and b > 0 else -floor_divide(-a, b)
-    return int(quotient) if isinstance(a, int) and isinstance(b, int) else quotient
+    quotient = _cdiv(a, b)
+    return int(quotient) if isinstance(a, numbers.Integral) and isinstance(b, numbers.Integral) else quotient
 
 
 def where(condition: Any, x: Any, y: Any) -> Any:
     """Elementwise choice. On a scalar condition the result has the box of the operand chosen."""
-    if not is_scalar(condition):
+    if not is_scalar(condition) or (is_scalar(x) and is_scalar(y)):
         return _where(condition, x, y)
-    if is_scalar(x) and is_scalar(y):
-        return scalar.apply("select", condition, x, y)
     x, y = as_tensor(x), as_tensor(y)
     if x.type.is_full and y.type.is_full:
         return _where(condition, x, y)

@@ -9,12 +9,13 @@ import numpy as np
 from jax import lax
 
 from jtile.primitives.errors import DTypeError, ShapeError
-from jtile.primitives.ir import Boxed, Op
+from jtile.primitives.ir import Boxed, Op, Var
 from jtile.primitives.ops.boxes import box_mask, broadcast_boxes, follows_broadcast, follows_except, least
 from jtile.primitives.ops.creation import iota
 from jtile.primitives.ops.shapes import broadcast_to, expand_dims, rearrange, reshape, squeeze
+from jtile.primitives.signs.records import record_index
 from jtile.primitives.tensor import Tensor, as_axis, as_tensor, static_int
-from jtile.primitives.types import TensorType, replaced
+from jtile.primitives.types import TensorType, is_float, replaced
 
 
 def _require_indices(what: str, x: TensorType, indices: TensorType, axis: int) -> None:
@@ -99,13 +100,23 @@ def _scatter_follows(
 scatter_p = Op("scatter", _infer_scatter, _scatter, _scatter_follows)
 
 
-def take_along_axis(x: Any, indices: Any, axis: int = -1, *, fill_value: Any = 0) -> Tensor:
-    x = as_tensor(x)
-    default = as_tensor(fill_value).astype(x.dtype)
-    return Tensor(gather_p(x.ir, as_tensor(indices).ir, default.ir, axis=as_axis(axis, x.ndim)))
+NEGATIVE_INDICES = (
+    "an index array may hold negative numbers, from a constant or from arithmetic, but these do not count "
+    "from the end. Guard it with `jt.where`; or write `jt.maximum(i, 0)` to clamp them, `i % n` to wrap them "
+    "round, or `jt.take` with a `fill_value`, or `jt.scatter`, to skip them"
+)
 
 
-def take(x: Any, indices: Any, axis: int | None = None, *, fill_value: Any = 0) -> Tensor:
+def take_along_axis(x: Any, indices: Any, axis: int = -1, *, fill_value: Any = None) -> Tensor:
+    x, indices = as_tensor(x), as_tensor(indices)
+    default = as_tensor(0 if fill_value is None else fill_value).astype(x.dtype)
+    result = gather_p(x.ir, indices.ir, default.ir, axis=as_axis(axis, x.ndim))
+    if fill_value is None:
+        record_index(indices.ir, result, NEGATIVE_INDICES)
+    return Tensor(result)
+
+
+def take(x: Any, indices: Any, axis: int | None = None, *, fill_value: Any = None) -> Tensor:
     x, axis = (reshape(x, -1), 0) if axis is None else (as_tensor(x), axis)
     indices, axis = as_tensor(indices), as_axis(axis, x.ndim)
     if not indices.ndim:
@@ -116,6 +127,15 @@ def take(x: Any, indices: Any, axis: int | None = None, *, fill_value: Any = 0) 
     return take_along_axis(spread, placed, axis, fill_value=fill_value)
 
 
+def emit_scatter(dst: Var, indices: Var, src: Var, *, axis: int, add: bool) -> Var:
+    """`scatter_p`, with narrow floats added up in float32."""
+    dtype = scatter_p.infer(dst.aval, indices.aval, src.aval, axis=axis, add=add).dtype
+    if not (add and is_float(dtype) and dtype.itemsize < 4):
+        return scatter_p(dst, indices, src, axis=axis, add=add)
+    wide_dst, wide_src = (Tensor(var).astype(np.float32).ir for var in (dst, src))
+    return Tensor(scatter_p(wide_dst, indices, wide_src, axis=axis, add=True)).astype(dtype).ir
+
+
 def _scattered(dst: Any, indices: Any, updates: Any, axis: int, add: bool) -> Tensor:
     dst, indices = as_tensor(dst), as_tensor(indices)
     axis = as_axis(axis, dst.ndim)
@@ -123,7 +143,7 @@ def _scattered(dst: Any, indices: Any, updates: Any, axis: int, add: bool) -> Te
         indices = rearrange(indices, [0 if one == axis else None for one in range(dst.ndim)])
     _require_indices("scatter", dst.type, indices.type, axis)
     src = broadcast_to(as_tensor(updates).astype(dst.dtype), replaced(dst.shape, axis, indices.shape[axis]))
-    return Tensor(scatter_p(dst.ir, indices.ir, src.ir, axis=axis, add=add))
+    return Tensor(emit_scatter(dst.ir, indices.ir, src.ir, axis=axis, add=add))
 
 
 def scatter(dst: Any, indices: Any, updates: Any, axis: int = 0) -> Tensor:

@@ -8,16 +8,17 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jtile.primitives import compat
 from jtile.primitives.checks import checking, is_checking
-from jtile.primitives.errors import BoxError, DTypeError, ShapeError
-from jtile.primitives.ir import current_scope
+from jtile.primitives.errors import DTypeError, ShapeError
 from jtile.primitives.ops import elementwise as ew
 from jtile.primitives.ops.creation import iota
-from jtile.primitives.ops.gather import scatter, scatter_add, take, take_along_axis
+from jtile.primitives.ops.gather import NEGATIVE_INDICES, scatter, scatter_add, take, take_along_axis
 from jtile.primitives.ops.shapes import broadcast_to, flip, rearrange, stride_p
 from jtile.primitives.ops.windows import as_scalar, assemble, view
-from jtile.primitives.scalars.expr import symbols_of
 from jtile.primitives.scalars.scalar import Scalar, exact, in_scope
+from jtile.primitives.signatures import naming_arguments
+from jtile.primitives.signs.records import record_index
 from jtile.primitives.tensor import Tensor, as_shape, as_tensor, static_int
 
 
@@ -27,6 +28,7 @@ class DynamicSlice:
     size: int
 
 
+@naming_arguments
 def ds(start: Any, size: int) -> DynamicSlice:
     """The slice of static `size` at a run-time `start`, for use in an index."""
     return DynamicSlice(start, as_shape(size)[0])
@@ -45,28 +47,39 @@ def _is_negative(x: Any) -> bool:
     return isinstance(x, int | np.integer) and bool(x < 0)
 
 
-def _position(x: Any, what: str) -> Scalar | int:
-    """Refuses the likes of `t[:-n]`, which NumPy counts from the end, and which here would take nothing."""
+def _position(x: Any, what: str, found: list[tuple[Scalar, str]]) -> Scalar | int:
+    """A constant as an int. A scalar joins `found`, to be refused if arithmetic can make it negative."""
+    if getattr(x, "dtype", None) == np.bool_ or isinstance(x, bool):
+        raise DTypeError("a bool is not an index; use `jt.where` to mask, or to choose between two ints")
+    if isinstance(x, np.ndarray | jax.Array) and not x.shape and x.dtype.kind in "iu":
+        x = x if (value := compat.constant_value(x)) is None else int(value)
     position = as_scalar(x, what)
-    if isinstance(position, Scalar) and position.value is None and position.bounds[0] < 0:
-        expr = exact(position)
-        never_positive = current_scope().facts.with_nonnegative(symbols_of(expr)).le(expr, 0)
-        if never_positive and str(position).startswith("-"):  # `i - 1` in a short loop means no such thing
-            raise BoxError(
-                f"{what} is {position}, but only a negative constant counts from the end; "
-                "add the axis's extent, as in `t[: t.valid_shape[0] - n]`"
-            )
+    if isinstance(position, Scalar) and not position.is_literal:
+        found.append((position, what))
     return position
 
 
-def _slice_span(index: slice, x: Tensor, axis: int) -> _Span:
+def _record(chosen: _Selection, result: Tensor) -> Tensor:
+    for position, what in chosen.scalars:
+        message = (
+            f"{what} is {position}, which may be negative, but only a negative constant counts from the end. "
+            "Guard it with a loop's bounds, `jt.cond` or `jt.where`; or write `jt.maximum(i, 0)` to clamp "
+            "it, `i % n` to wrap it round, or `jt.view` to take nothing"
+        )
+        record_index(exact(position), result.ir, message)
+    return result
+
+
+def _slice_span(index: slice, x: Tensor, axis: int, found: list[tuple[Scalar, str]]) -> _Span:
     start: Any
     stop: Any
     size = x.shape[axis]
     step = 1 if index.step is None else static_int(index.step, "a slice's step")
     start, stop = (
-        end if end is None else _position(end, "a slice's bound") for end in (index.start, index.stop)
+        end if end is None else _position(end, "a slice's bound", found) for end in (index.start, index.stop)
     )
+    # From here on the arithmetic is exact, whatever the types of the bounds.
+    start, stop = (in_scope(exact(end)) if isinstance(end, Scalar) else end for end in (start, stop))
     if step == 0:
         raise ShapeError("a slice's step must not be 0")
     if step < 0:  # the same elements, as an ascending window
@@ -96,6 +109,12 @@ class _Selection:
     spans: list[_Span]
     axes: list[int | None]  # of the result, as for `rearrange`
     picks: list[tuple[int, Any]]  # the result axis and indices of an array index
+    scalars: list[tuple[Scalar, str]]  # the run-time positions, and what each is
+
+
+def _start(index: Any, x: Tensor, axis: int, chosen: _Selection) -> Scalar | int:
+    at = _position(index, "an index", chosen.scalars)
+    return x.valid_shape[axis] + at if _is_negative(at) else at
 
 
 def _select(x: Tensor, index: Any) -> _Selection:
@@ -106,7 +125,7 @@ def _select(x: Tensor, index: Any) -> _Selection:
         raise ShapeError(f"{used} indices and {len(dots)} `...` are too many for the shape {x.shape}")
     place = dots[0] if dots else len(items)
     items[place : place + 1] = [slice(None)] * (x.ndim - used)
-    chosen = _Selection([], [], [])
+    chosen = _Selection([], [], [], [])
     for item in items:
         axis = len(chosen.spans)
         if item is None:
@@ -115,15 +134,13 @@ def _select(x: Tensor, index: Any) -> _Selection:
             if _is_array_index(item):
                 chosen.picks.append((len(chosen.axes), item))
                 item = slice(None)
-            chosen.spans.append(
-                _slice_span(item, x, axis) if isinstance(item, slice) else _Span(item.start, item.size)
-            )
+            if isinstance(item, slice):
+                chosen.spans.append(_slice_span(item, x, axis, chosen.scalars))
+            else:
+                chosen.spans.append(_Span(_start(item.start, x, axis, chosen), item.size))
             chosen.axes.append(axis)
-        elif isinstance(item, bool | np.bool_):
-            raise DTypeError("a bool is not an index; use `jt.where` to mask")
         else:
-            at = _position(item, "an index")
-            chosen.spans.append(_Span(x.valid_shape[axis] + at if _is_negative(at) else at, 1))
+            chosen.spans.append(_Span(_start(item, x, axis, chosen), 1))
     _require_simple_pick(chosen, items)
     return chosen
 
@@ -149,7 +166,7 @@ def _window(x: Tensor, spans: list[_Span]) -> Tensor:
 
 def get_item(x: Tensor, index: Any) -> Tensor:
     chosen = _select(x, index)
-    part = _window(x, chosen.spans)
+    part = _record(chosen, _window(x, chosen.spans))
     if any(span.step != 1 for span in chosen.spans):
         part = Tensor(stride_p(part.ir, steps=tuple(span.step for span in chosen.spans)))
     part = rearrange(part, chosen.axes)
@@ -166,7 +183,7 @@ def _spread(value: Tensor, old: Tensor, spans: list[_Span], add: bool) -> Tensor
         position = iota(old.shape, axis)
         source = position // abs(span.step)
         hit = ew.logical_and(hit, (position % abs(span.step) == 0) & (source < extents[axis]))
-        value = value if abs(span.step) == 1 else take_along_axis(value, source, axis)
+        value = value if abs(span.step) == 1 else take_along_axis(value, source, axis, fill_value=0)
     new = ew.where(hit, old + value if add else value, old)
     return flip(new, backward) if backward else new
 
@@ -181,12 +198,15 @@ class At:
     def __getitem__(self, index: Any) -> At:
         return At(self.tensor, index)
 
+    @naming_arguments
     def get(self) -> Tensor:
         return get_item(self.tensor, self.index)
 
+    @naming_arguments
     def set(self, value: Any) -> Tensor:
         return self._updated(as_tensor(value), add=False)
 
+    @naming_arguments
     def add(self, value: Any) -> Tensor:
         return self._updated(as_tensor(value), add=True)
 
@@ -204,6 +224,7 @@ class At:
             whole = At(x, tuple(slice(None) if item is indices else item for item in items))
             target = whole.get()
             updated = (scatter_add if add else scatter)(target, indices, value, axis)
+            record_index(as_tensor(indices).ir, updated.ir, NEGATIVE_INDICES)
             return updated if target is x else whole.set(updated)
         shape = [1 if axis is None else -(-spans[axis].size // abs(spans[axis].step)) for axis in chosen.axes]
         while value.ndim > len(shape) and value.shape[0] == 1:
@@ -216,4 +237,4 @@ class At:
         elif any(span.limit is not None for span in spans):
             value = view(value, value.shape, [0] * x.ndim, [span.limit for span in spans])
         with checking(is_checking() and is_data):
-            return assemble(x, value, [span.offset for span in spans], add=add)
+            return _record(chosen, assemble(x, value, [span.offset for span in spans], add=add))

@@ -14,19 +14,12 @@ from jtile.primitives.ops import elementwise as ew
 from jtile.primitives.ops import gather, indexing, reductions, shapes, sorting, windows
 from jtile.primitives.ops.matmul import matmul
 from jtile.primitives.ops.packing import Packed, unpack
-from jtile.primitives.scalars.scalar import Scalar, is_scalar
+from jtile.primitives.scalars import scalar
+from jtile.primitives.scalars.scalar import Scalar
+from jtile.primitives.signatures import naming_arguments
 from jtile.primitives.tensor import Tensor
 
 _OPERANDS = (Tensor, Scalar, Packed, numbers.Real, np.generic, np.ndarray, jax.Array)
-
-
-def _logic_or_bits(logic: Callable[..., Any], bits: Callable[..., Any]) -> Callable[..., Any]:
-    """Between scalars an operator is logic; beside a tensor, a scalar that is 0 or 1 counts as a bool."""
-
-    def as_operand(x: Any) -> Any:
-        return ew.astype(x, bool) if isinstance(x, Scalar) and x.bounds[0] >= 0 and x.bounds[1] <= 1 else x
-
-    return lambda a, b: logic(a, b) if is_scalar(a) and is_scalar(b) else bits(as_operand(a), as_operand(b))
 
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
@@ -34,8 +27,8 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     **{"floordiv": ew.floor_divide, "mod": ew.remainder, "matmul": matmul, "xor": ew.bitwise_xor},
     **{"lshift": ew.left_shift, "rshift": ew.right_shift},
     "divmod": lambda a, b: (ew.floor_divide(a, b), ew.remainder(a, b)),
-    "and": _logic_or_bits(ew.logical_and, ew.bitwise_and),
-    "or": _logic_or_bits(ew.logical_or, ew.bitwise_or),
+    "and": ew.bitwise_and,
+    "or": ew.bitwise_or,
 }
 _COMPARISONS = {
     **{"eq": ew.equal, "ne": ew.not_equal, "lt": ew.less},
@@ -76,8 +69,11 @@ for _name, _op in (_ARITHMETIC | _COMPARISONS).items():
 for _name, _op in _ARITHMETIC.items():
     setattr(Operators, f"__r{_name}__", _operator(_op, reflected=True))
 for _name, _method in _TENSOR_METHODS.items():
-    setattr(Tensor, _name, _method)
+    is_plain = isinstance(_method, property) or _name.startswith("__")
+    setattr(Tensor, _name, _method if is_plain else naming_arguments(_method))
 # A packed array that a kernel closes over, or makes, acts as its tensor does.
 for _name in (*_TENSOR_METHODS, "valid_shape", "__iter__"):
     setattr(Packed, _name, _of_unpacked(_name))
-Scalar.astype = ew.astype  # type: ignore[attr-defined]
+for _name in ("__neg__", "__abs__", "__invert__", "astype"):
+    setattr(Scalar, _name, _TENSOR_METHODS[_name])
+Scalar.__pos__ = lambda x: x if (same := scalar.apply("pos", x)) is None else same  # type: ignore[attr-defined]

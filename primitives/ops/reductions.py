@@ -15,7 +15,7 @@ from jtile.primitives.errors import ArgumentError, ShapeError
 from jtile.primitives.ir import Boxed, Op
 from jtile.primitives.ops import elementwise as ew
 from jtile.primitives.ops.boxes import follows_except, masked
-from jtile.primitives.ops.creation import iota
+from jtile.primitives.ops.creation import iota, require_countable
 from jtile.primitives.ops.shapes import reshape, squeeze
 from jtile.primitives.tensor import Tensor, as_axes, as_axis, as_dtype, as_tensor
 from jtile.primitives.types import TensorType, default_int, is_float
@@ -97,6 +97,12 @@ def _summable(x: Tensor, dtype: Any) -> tuple[Tensor, np.dtype]:
     return widened(x if rounds_last else x.astype(result)), result
 
 
+def _require_room_to_count(x: Tensor, axis: Axis, dtype: Any) -> None:
+    if x.dtype == np.bool_ and dtype is None:
+        most = math.prod(x.shape[one] for one in as_axes(axis, x.ndim))
+        require_countable(f"a count over the shape {x.shape}", most)
+
+
 def _reduced(kind: str, x: Tensor, axis: Axis, keepdims: bool) -> Tensor:
     axes = tuple(sorted(as_axes(axis, x.ndim)))
     return _dropped(Tensor(reduce_p(x.ir, kind=kind, axes=axes)) if axes else x, axes, keepdims)
@@ -107,7 +113,8 @@ def _dropped(x: Tensor, axis: Axis, keepdims: bool) -> Tensor:
 
 
 def sum(x: Any, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
-    x, result = _summable(as_tensor(x), dtype)
+    _require_room_to_count(x := as_tensor(x), axis, dtype)
+    x, result = _summable(x, dtype)
     return _reduced("sum", x, axis, keepdims).astype(result)
 
 
@@ -138,7 +145,7 @@ def _count(x: Tensor, axis: Axis) -> Tensor:
     """How many valid elements a reduction takes in, as a float, since it can pass 2^31."""
     extents = [x.valid_shape[one] for one in as_axes(axis, x.ndim)]
     count = ew.astype(float(math.prod(n.value for n in extents if n.value is not None)), x.dtype)
-    return functools.reduce(ew.multiply, (n for n in extents if n.value is None), count)
+    return functools.reduce(ew.multiply, (ew.astype(n, x.dtype) for n in extents if n.value is None), count)
 
 
 def mean(x: Any, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
@@ -170,6 +177,7 @@ def _position_of(best: Callable[..., Tensor], x: Any, axis: int | None, keepdims
     """Where the first `best` element lies, counting row by row through the valid box."""
     x = as_tensor(x)
     axes = as_axes(axis if axis is None else as_axis(axis, x.ndim), x.ndim)
+    require_countable(f"a position in the shape {x.shape}", math.prod(x.shape[one] for one in axes))
     index = ew.astype(0, default_int())
     for one in axes:
         index = iota(x.shape, one) if one == axes[0] else index * x.valid_shape[one] + iota(x.shape, one)
@@ -187,6 +195,8 @@ def argmin(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor
 
 def _scanned(kind: str, x: Any, axis: int | None, dtype: Any, reverse: bool) -> Tensor:
     x = reshape(x, -1) if axis is None else as_tensor(x)
+    if kind == "sum":
+        _require_room_to_count(x, axis or 0, dtype)
     wide, result = _summable(x, x.dtype if dtype is None and x.dtype != np.bool_ else dtype)
     scanned = scan_p(wide.ir, kind=kind, axis=as_axis(axis or 0, x.ndim), reverse=bool(reverse))
     return Tensor(scanned).astype(result)

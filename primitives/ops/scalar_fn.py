@@ -20,10 +20,22 @@ from jtile.primitives.types import is_float
 Signature = tuple[tuple[np.dtype, bool], ...]  # each operand's dtype, and whether it is weak
 
 LIBRARY: dict[str, Callable[..., Any]] = {}  # the functions of jtile's own ops, which are saved by name
+SCALAR_OPERATORS: dict[str, str] = {}  # by the same names, what they do to scalars, if anything
 
 _CALLS = {
     *("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2", "eval_jaxpr"),
     "call_hi_primitive",
+}
+_NO_PRODUCT = {
+    "add",
+    "sub",
+    "neg",
+    "abs",
+    "max",
+    "min",
+    "select_n",
+    "convert_element_type",
+    "bitcast_convert_type",
 }
 _IDENTITIES = {
     *("stop_gradient", "copy", "copy_p", "broadcast_in_dim", "reshape", "squeeze", "pvary", "name"),
@@ -69,10 +81,7 @@ class ScalarFn:
             return lax.broadcast_in_dim(x, shape, range(np.ndim(x)))
 
         def step(eqn: Any, args: list[Any]) -> Any:
-            result = _bind(eqn, [stretch(arg) for arg in args])
-            # Left alone, XLA skips a rounding to a narrow float when a wider use follows.
-            narrow = is_float(result.dtype) and result.dtype.itemsize < 4
-            return lax.optimization_barrier(result) if narrow else result
+            return _rounded(eqn, _bind(eqn, [stretch(arg) for arg in args]))
 
         return stretch(self.evaluate(arrays, step))
 
@@ -82,6 +91,18 @@ class ScalarFn:
 
 def _bind(eqn: Any, args: Sequence[Any]) -> Any:
     return eqn.primitive.bind(*args, **eqn.params)
+
+
+def _rounded(eqn: Any, result: Any) -> Any:
+    """Makes XLA round a result, which it would do in some of the places that compute it but not in all."""
+    if not is_float(result.dtype):
+        return result
+    if result.dtype.itemsize < 4:  # it skips a rounding to a narrow float when a wider use follows
+        return lax.optimization_barrier(result)
+    if eqn.primitive.name in _NO_PRODUCT:
+        return result
+    # It fuses a product into a sum, even across a barrier, but not across a choice.
+    return lax.select(lax.ne(result, result), lax.full_like(result, np.nan), result)
 
 
 def _interpret(jaxpr: Any, args: Sequence[Any], step: Callable[[Any, list[Any]], Any]) -> list[Any]:
@@ -131,7 +152,7 @@ def trace_scalar_fn(fn: Callable[..., Any], name: str, signature: Signature) -> 
     """Traces `fn`. The scalar arrays that it closes over come back too, and are its first operands."""
     avals = [jax.ShapeDtypeStruct((), dtype, weak_type=weak) for dtype, weak in signature]
     try:
-        closed = jax.make_jaxpr(lambda *xs: fn(*xs))(*avals)
+        closed = compat.make_jaxpr(lambda *xs: fn(*xs), *avals)
     except Error:
         raise
     except (TypeError, ValueError, OverflowError) as error:
@@ -158,7 +179,7 @@ def trace_scalar_fn(fn: Callable[..., Any], name: str, signature: Signature) -> 
             jax.ShapeDtypeStruct((), var.aval.dtype, weak_type=var.aval.weak_type) for var in jaxpr.constvars
         ]
         flat, _ = compat.open_jaxpr(
-            jax.make_jaxpr(lambda *xs: _interpret(jaxpr, xs, _inline))(*lifted, *avals)
+            compat.make_jaxpr(lambda *xs: _interpret(jaxpr, xs, _inline), *lifted, *avals)
         )
     return ScalarFn(name, flat, call, flat is not jaxpr), consts
 

@@ -9,13 +9,24 @@ import jax
 import numpy as np
 
 from jtile.primitives.checks import emit_check, is_checking
-from jtile.primitives.errors import ArgumentError, BoxError, DTypeError, ShapeError
+from jtile.primitives.errors import ArgumentError, DTypeError, ShapeError
 from jtile.primitives.ir import Op, Var, current_scope, fresh_symbol
 from jtile.primitives.ops.boxes import follows_except, masked
 from jtile.primitives.ops.overhang import read_window
 from jtile.primitives.scalars import algebra as al
-from jtile.primitives.scalars.expr import Int, bounds, symbols_of
-from jtile.primitives.scalars.scalar import Scalar, exact, in_scope, is_scalar, narrowed
+from jtile.primitives.scalars.expr import Int, bounds
+from jtile.primitives.scalars.integers import BOOL, Kind, fits, is_wide, promoted
+from jtile.primitives.scalars.scalar import (
+    Scalar,
+    exact,
+    in_scope,
+    is_scalar,
+    narrowed,
+    stored_type,
+    value_of,
+)
+from jtile.primitives.signatures import naming_arguments
+from jtile.primitives.signs.records import record_window
 from jtile.primitives.tensor import Tensor, as_shape, as_tensor
 from jtile.primitives.types import Box, ScalarType, Shape, TensorType, integer_range
 
@@ -84,6 +95,8 @@ def _infer_read(x: TensorType, *, indices: Box, default: Int | None) -> ScalarTy
     if x.dtype.kind not in "biu":
         raise DTypeError(f"read needs an integer or boolean tensor, but got {x.dtype}; for floats use `t[i]`")
     (lo, hi), (default_lo, default_hi) = integer_range(x.dtype), bounds(read_default(x.dtype, default))
+    if default is not None and is_wide(default):  # it may overflow, and then be anything
+        default_lo, default_hi = integer_range(np.dtype(np.int64))
     return ScalarType(fresh_symbol("r", min(lo, default_lo), max(hi, default_hi)), np.dtype(np.int64))
 
 
@@ -116,36 +129,24 @@ copy_p = Op("copy", lambda x: x, lambda x: x.data, lambda x: [range(x.ndim)])
 def as_scalar(x: Any, what: str) -> Scalar | int:
     """An int, a scalar, or the one element of a 0-d integer tensor."""
     if is_scalar(x):
-        return x if isinstance(x, Scalar) else int(x)  # arithmetic on NumPy's integers would wrap
+        return x if isinstance(x, Scalar) else int(x)
     if isinstance(x, Tensor | jax.Array | np.ndarray) and x.dtype.kind in "biu" and not x.shape:
         return read(x)
     raise DTypeError(f"{what} must be an int or a Scalar, but got {x!r}; `jt.read` takes one from a tensor")
 
 
 def as_index(x: Any, what: str) -> Int:
-    """An offset, extent, bound or condition, as it enters the program."""
+    """An offset, extent or bound, as it enters the program."""
     return narrowed(exact(as_scalar(x, what)))
+
+
+def as_condition(x: Any, what: str) -> Int:
+    """1 if a scalar is not 0, as that enters the program."""
+    return al.truth(narrowed(al.truth(value_of(as_scalar(x, what)))))
 
 
 def _as_tuple(items: Any) -> tuple[Any, ...]:
     return tuple(items) if isinstance(items, Sequence) else (items,)
-
-
-def window_offsets(what: str, offsets: Any, shape: Shape) -> Box:
-    """Converts offsets, refusing one that would silently lose the start of a window as it crosses zero."""
-    converted = tuple(as_index(offset, "an offset") for offset in _as_tuple(offsets))
-    for offset, size in zip(converted, shape):
-        if size <= 1 or bounds(offset)[0] >= 0 or bounds(offset)[1] < 0:
-            continue
-        facts = current_scope().facts
-        if not facts.le(0, offset) and not facts.with_nonnegative(symbols_of(offset)).clear_of_zero(
-            offset, size
-        ):
-            raise BoxError(
-                f"{what}: the offset {offset} may be negative, which would empty the whole window of {size}; "
-                "clamp it with `jt.maximum(offset, 0)` and pass the length that is left as `valid=`"
-            )
-    return converted
 
 
 def _slots(count: int) -> str:
@@ -174,13 +175,14 @@ def _check_clipping(room: Box, offsets: Box, sizes: Box) -> None:
     emit_check(al.maximum(idle, fits), message, *sizes, *offsets, *room)
 
 
+@naming_arguments
 def check(condition: Any, message: str, *values: Any) -> None:
     """Under `check=True`, a `CheckError` unless `condition` holds. `values` fill each `{}` in `message`."""
     if not isinstance(message, str) or not message.isprintable() or message.count("{}") != len(values):
         raise ArgumentError(f"check takes one line of text with a {{}} for each value, but got {message!r}")
     if is_checking():
-        holds, *shown = (as_index(x, "an operand of `check`") for x in (condition, *values))
-        emit_check(al.truth(holds), message, *shown)
+        shown = (value_of(as_scalar(x, "an operand of `check`")) for x in values)
+        emit_check(as_condition(condition, "the condition of `check`"), message, *shown)
 
 
 def window(x: Var, shape: Shape, offsets: Sequence[Int] | None = None, valid: Limits | None = None) -> Var:
@@ -195,9 +197,10 @@ def view(x: Any, shape: Any, offsets: Any, valid: Any = None) -> Tensor:
     """A window of static `shape` at run-time `offsets`. It may overhang, and `valid` cuts it further."""
     x, shape = as_tensor(x), as_shape(shape)
     limits = [None] * len(shape) if valid is None else _as_tuple(valid)
-    at = window_offsets("view", offsets, shape)
+    at = tuple(as_index(offset, "an offset") for offset in _as_tuple(offsets))
     cuts = tuple(None if limit is None else as_index(limit, "a valid extent") for limit in limits)
     result = Tensor(view_p(x.ir, shape=shape, offsets=at, valid=cuts))
+    record_window("view", result.ir, at, shape)
     if is_checking():
         _check_straddling("view", at, _cut_sizes(shape, cuts))
     return result
@@ -206,8 +209,9 @@ def view(x: Any, shape: Any, offsets: Any, valid: Any = None) -> Tensor:
 def assemble(dst: Any, src: Any, offsets: Any, *, add: bool = False) -> Tensor:
     """`dst` with the valid box of `src` written (or added) at `offsets`, clipped to the box of `dst`."""
     dst, src = as_tensor(dst), as_tensor(src)
-    at = window_offsets("assemble", offsets, src.shape)
+    at = tuple(as_index(offset, "an offset") for offset in _as_tuple(offsets))
     result = Tensor(assemble_p(dst.ir, src.astype(dst.dtype).ir, offsets=at, add=bool(add)))
+    record_window("assemble", result.ir, at, src.shape)
     if is_checking():
         _check_straddling("assemble", at, src.type.valid)
         _check_clipping(dst.type.valid, at, src.type.valid)
@@ -219,8 +223,9 @@ def read(x: Any, *indices: Any, default: Any = None) -> Scalar:
     if isinstance(x, Scalar) and not indices:
         return x
     at = tuple(as_index(index, "an index") for index in indices)
-    fallback = None if default is None else as_index(default, "the default")
     var, scope = as_tensor(x).ir, current_scope()
+    given = None if default is None else stored_type(as_scalar(default, "the default"))
+    fallback = None if given is None else given.expr
     # Equal reads share a symbol, so that the boxes they give are known to be equal.
     if (result := scope.recall(key := (read_p, var, at, fallback))) is None:
         result = scope.memo[key] = read_p(var, indices=at, default=fallback)
@@ -228,7 +233,10 @@ def read(x: Any, *indices: Any, default: Any = None) -> Scalar:
         slots = _slots(len(at))
         message = f"read: the index {slots} lies outside the valid shape {slots}; pass `default=` if it may"
         emit_check(inside_box(var.aval, at), message, *at, *var.aval.valid)
-    return in_scope(result.aval.expr)
+    kind = Kind(var.aval.dtype, var.aval.weak)
+    if given and not fits(given.expr, var.aval.dtype) and not (given.expr == -1 and kind != BOOL):
+        kind = promoted(kind, Kind(given.dtype))
+    return in_scope(result.aval.expr, kind)
 
 
 def fill(x: Any, value: Any = 0) -> Tensor:

@@ -1,7 +1,7 @@
 """Constructors that simplify as they build.
 
 A simplified expression is a linear form over atoms, and an atom is a symbol or one of `mul`, `div`,
-`mod`, `min`, `max`, `select`, `x >= 0` and `x == 0`. Logic is arithmetic on 0 and 1.
+`mod`, `min`, `max`, `select`, `wrap`, `x >= 0` and `x == 0`. Logic is arithmetic on 0 and 1.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from typing import Any
 from jtile.primitives.scalars.expr import PYTHON_OPS, Expr, Int, Symbol, bounds, fold
 
 Terms = dict[Expr, int]
+_INTEGER_RANGES = {(-(2**n), 2**n - 1) for n in (7, 15, 31, 63)} | {(0, 2**n - 1) for n in (8, 16, 32)}
 _cached = functools.lru_cache(maxsize=1 << 16)
 
 
@@ -54,6 +55,8 @@ def divisor(x: Int) -> int:
 def _atom_divisor(atom: Expr) -> int:
     if atom.op == "mul":
         return math.prod(map(divisor, atom.args))
+    if atom.op == "wrap":
+        return math.gcd(divisor(atom.args[0]), atom.hi - atom.lo + 1)
     if atom.op in ("min", "max", "mod", "select"):
         return math.gcd(*map(divisor, atom.args[atom.op == "select" :]))
     return 1
@@ -240,6 +243,15 @@ def select(pred: Int, a: Int, b: Int) -> Int:
     return Expr("select", pred, a, b)
 
 
+def wrap(x: Int, lo: Any, hi: Any, le: Callable[[Int, Int], bool] = _plainly_le) -> Int:
+    """`x` as an integer type that holds `lo` to `hi` stores it; just `x` if `le` shows that it fits."""
+    if (lo, hi) not in _INTEGER_RANGES:
+        raise ValueError(f"no integer type holds just {lo} to {hi}")
+    if not isinstance(x, Expr):
+        return PYTHON_OPS["wrap"](x, lo, hi)
+    return x if x.peak <= 2**63 and le(lo, x) and le(x, hi) else Expr("wrap", x, lo, hi)
+
+
 def _truncating_div(a: Int, b: Int) -> Int:
     quotient = div(maximum(a, neg(a)), maximum(b, neg(b)))
     return select(eq(ge(a, 0), ge(b, 0)), quotient, neg(quotient))
@@ -270,6 +282,7 @@ SIMPLIFY: dict[str, Callable[..., Int]] = {
     "and": lambda a, b: minimum(truth(a), truth(b)),
     "or": lambda a, b: maximum(truth(a), truth(b)),
     "select": select,
+    "wrap": wrap,
     "call": functools.partial(Expr, "call"),
 }
 assert SIMPLIFY.keys() >= PYTHON_OPS.keys()

@@ -45,7 +45,8 @@ class Expr:
         self.hi = max(hi, -_BOUND_LIMIT) if hi <= _BOUND_LIMIT else math.inf
         nested = [arg for arg in args if isinstance(arg, Expr)]
         own = magnitude(self) if op in ("add", "mul") else 0
-        self.peak = max(own, *(arg.peak if isinstance(arg, Expr) else abs(arg) for arg in args))
+        # A wrap keeps only low bits, which are right even if its operand overflows 64.
+        self.peak = 0 if op == "wrap" else max(own, *map(peak, args))
         self.symbols = frozenset().union(*(arg.symbols for arg in nested))
         digests = (arg.order[2] if isinstance(arg, Expr) else arg for arg in args)
         depth = 1 + max((arg.order[0] for arg in nested), default=0)
@@ -93,6 +94,10 @@ def magnitude(x: Int) -> Any:
     return max(map(abs, bounds(x)))
 
 
+def peak(x: Int) -> Any:
+    return x.peak if isinstance(x, Expr) else abs(x)
+
+
 def symbols_of(x: Any) -> frozenset[Symbol]:
     """The symbols in an expression, or in nested tuples of them."""
     if isinstance(x, tuple):
@@ -136,6 +141,7 @@ _INTERVALS: dict[str, Any] = {
     "min": lambda *xs: (min(x[0] for x in xs), min(x[1] for x in xs)),
     "max": lambda *xs: (max(x[0] for x in xs), max(x[1] for x in xs)),
     "select": _select_interval,
+    "wrap": lambda _, lo, hi: (lo[0], hi[0]),
     "eq": lambda a, b: (0, 1),
     "ge": lambda a, b: (0, 1),
 }
@@ -169,6 +175,7 @@ PYTHON_OPS: dict[str, Callable[..., int]] = {
     "and": lambda a, b: int(bool(a and b)),
     "or": lambda a, b: int(bool(a or b)),
     "select": lambda pred, a, b: a if pred else b,
+    "wrap": lambda a, lo, hi: (a - lo) % (hi - lo + 1) + lo,
 }
 
 
@@ -207,22 +214,27 @@ _INFIX = {
 _PREFIX = {"pos": "+", "neg": "-", "not": "~"}
 
 
-def _wrap(text: _Text, tightness: int) -> str:
+def _bracketed(text: _Text, tightness: int) -> str:
     return text[0] if text[1] >= tightness else f"({text[0]})"
 
 
 def _show_node(op: str, *args: Any) -> _Text:
     texts = [arg if isinstance(arg, tuple) else (str(arg), _ATOM) for arg in args]
     if op == "add":
-        terms = sorted((_wrap(text, 3) for text in texts), key=lambda term: term.startswith("-"))
+        terms = sorted((_bracketed(text, 3) for text in texts), key=lambda term: term.startswith("-"))
         text, tightness = " + ".join(terms).replace("+ -", "- "), 3
     elif op == "mul" and args[0] == -1:
-        text, tightness = "-" + _wrap(texts[1], 5), 4
+        text, tightness = "-" + _bracketed(texts[1], 5), 4
     elif op in _INFIX:
         sign, tightness = _INFIX[op]
-        text = _wrap(texts[0], max(tightness, 3)) + sign + _wrap(texts[1], max(tightness + 1, 3))
+        text = _bracketed(texts[0], max(tightness, 3)) + sign + _bracketed(texts[1], max(tightness + 1, 3))
     elif op in _PREFIX:
-        text, tightness = _PREFIX[op] + _wrap(texts[0], _ATOM), 5
+        text, tightness = _PREFIX[op] + _bracketed(texts[0], _ATOM), 5
+    elif op == "wrap":
+        text, tightness = (
+            f"{'int' if args[1] else 'uint'}{(args[2] - args[1]).bit_length()}({texts[0][0]})",
+            _ATOM,
+        )
     else:
         name = texts.pop(0)[0] if op == "call" else op.removesuffix("_of")
         text, tightness = f"{name}({', '.join(text for text, _ in texts)})", _ATOM

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from jtile.primitives.scalars import algebra as al
@@ -26,26 +26,6 @@ class Facts:
         truth = al.truth(pred)
         new = _consequences(al.sub(truth, 1) if holds else al.neg(truth))
         return Facts(tuple(dict.fromkeys((*self.known, *new))))
-
-    def with_nonnegative(self, symbols: Iterable[Symbol]) -> Facts:
-        """These facts, and that `symbols` and those in the trip counts of their loops are not negative."""
-        facts = self
-        for symbol in sorted(symbols, key=lambda symbol: symbol.order):
-            facts = facts.assuming(al.ge(symbol, 0)).with_nonnegative(symbols_of(symbol.limit))
-        return facts
-
-    def clear_of_zero(self, offset: Int, size: int) -> bool:
-        """Whether a window of `size` at `offset` provably lies on one side of zero."""
-        floors = {
-            fact: Symbol(fact.name, 0, fact.hi, fact.role, fact.limit)
-            for fact in self.known
-            if isinstance(fact, Symbol)
-        }
-        raised = al.substitute(offset, floors)
-        cases = raised.args[1:] if isinstance(raised, Expr) and raised.op == "select" else [raised]
-        return self.le(0, offset) or all(
-            self.le(0, case) or bounds(case)[1] < 0 or al.divisor(case) >= size for case in cases
-        )
 
     def le(self, a: Int, b: Int) -> bool:
         """Whether `a <= b` can be proved."""

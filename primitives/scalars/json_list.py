@@ -31,6 +31,8 @@ def _head(node: Expr) -> list[int]:
     count = len(node.args)
     if node.op == "add":
         return [_EXPRESSION, _OPCODES["add"]] * (count - 1)
+    if node.op == "wrap":
+        raise FormatError(f"a scalar's JSON has no integer types, so it cannot hold {node}")
     code = _OPCODES[f"{node.op}_of" if node.op in ("min", "max") and count != 2 else node.op]
     return [_EXPRESSION, code] if _OPERATORS[code][1] else [_EXPRESSION, code, count]
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 
 from jtile.primitives.checks import check_overflow_p, emit_check, is_checking
@@ -15,23 +16,51 @@ from jtile.primitives.operators import Operators
 from jtile.primitives.scalars import algebra as al
 from jtile.primitives.scalars import json_list
 from jtile.primitives.scalars.expr import PYTHON_OPS, Expr, Int, Symbol, bounds, fold, magnitude, symbols_of
-from jtile.primitives.types import ScalarType, default_int, integer_range
+from jtile.primitives.scalars.integers import (
+    BOOL,
+    COMPARISONS,
+    LOGIC,
+    UNBOUNDED,
+    WIDE,
+    Integer,
+    Kind,
+    common_kind,
+    fits,
+    is_wide,
+    operate,
+    spelled_for,
+    wrapped,
+)
+from jtile.primitives.signatures import naming_arguments
+from jtile.primitives.types import ScalarType, default_int
 
 # Indices are computed in 64 bits and the simplifier assumes that they never wrap. Terms that could
 # come close are bound to a symbol of their own, clamped far beyond the size of any array.
-_WIDE = 2**57
 _CLAMP = 2**46
 
 
 class Scalar(Operators):
-    """An immutable integer expression whose value may be known only at run time."""
+    """An immutable 0-d integer or bool whose value may be known only at run time."""
 
-    __slots__ = ("_spelling", "expr", "scope")
+    __slots__ = ("_spelling", "integer", "scope")
+    shape, ndim, size = (), 0, 1
 
-    def __init__(self, expr: Int, scope: Scope | None = None, spelling: Int | None = None) -> None:
-        self.expr = expr  # simplified
-        self._spelling = expr if spelling is None else spelling  # as the user wrote it
-        self.scope = scope if isinstance(expr, Expr) else None
+    def __init__(self, integer: Integer, scope: Scope | None = None, spelling: Int | None = None) -> None:
+        self.integer = integer  # simplified
+        self._spelling = integer.expr if spelling is None else spelling  # as the user wrote it
+        self.scope = scope if isinstance(integer.expr, Expr) else None
+
+    @property
+    def expr(self) -> Int:
+        return self.integer.expr
+
+    @property
+    def dtype(self) -> np.dtype:
+        return default_int() if (dtype := self.integer.kind.dtype) is None else dtype
+
+    @property
+    def weak_type(self) -> bool:
+        return self.integer.kind.weak
 
     @property
     def value(self) -> int | None:
@@ -43,8 +72,13 @@ class Scalar(Operators):
         """The least and greatest value that it can take; either may be infinite."""
         return bounds(self.expr)
 
+    @property
+    def is_literal(self) -> bool:
+        """Whether it is a number as it was given, with no arithmetic behind it."""
+        return isinstance(self._spelling, int)
+
     def simplify(self) -> Scalar:
-        return Scalar(self.expr, self.scope)
+        return Scalar(self.integer, self.scope)
 
     def evaluate(self, values: Mapping[str, Any] | None = None) -> int:
         """The value, given the symbols' by name. A call's callee is given as a function."""
@@ -66,7 +100,10 @@ class Scalar(Operators):
     @staticmethod
     def from_json(items: list[int | str]) -> Scalar:
         spelling = json_list.load(items)
-        return Scalar(fold(spelling, al.SIMPLIFY, {}), None, spelling)
+        is_test = isinstance(spelling, Expr) and spelling.op in (*COMPARISONS, *LOGIC)
+        return Scalar(
+            Integer(fold(spelling, al.SIMPLIFY, {}), BOOL if is_test else UNBOUNDED), None, spelling
+        )
 
     def _known(self, use: str) -> int:
         if isinstance(self.expr, Expr):
@@ -90,81 +127,143 @@ class Scalar(Operators):
     def __repr__(self) -> str:
         return repr(self._spelling)
 
-    def __pos__(self) -> Scalar:
-        return apply("pos", self)
+    if TYPE_CHECKING:  # `ops.methods` supplies these
 
-    def __neg__(self) -> Scalar:
-        return apply("neg", self)
+        def __neg__(self) -> Scalar: ...
 
-    def __invert__(self) -> Scalar:
-        return apply("not", self)
-
-    def __abs__(self) -> Scalar:
-        return apply("max", self, -self)
+        def __invert__(self) -> Scalar: ...
 
 
+@naming_arguments
 def symbol(name: str, value: int | None = None) -> Scalar:
     """A free symbol, with a known value if one is given."""
     if not isinstance(name, str) or not (value is None or isinstance(value, numbers.Integral)):
         raise DTypeError(f"symbol takes a str and optionally an int, but got {name!r} and {value!r}")
     node = Symbol(name) if value is None else Symbol(name, int(value), int(value))
-    return Scalar(al.settled(node), None, node)
+    return Scalar(Integer(al.settled(node)), None, node)
 
 
 def is_scalar(x: Any) -> bool:
     return isinstance(x, Scalar | numbers.Integral | np.bool_)
 
 
-def apply(op: str, *operands: Any) -> Scalar:
-    scalars = [x if isinstance(x, Scalar) else Scalar(int(x)) for x in operands]
-    scopes = sorted((x.scope for x in scalars if x.scope), key=lambda scope: len(scope.chain))
+def integer_of(x: Any) -> Integer:
+    """A scalar, a Python int or bool, or one of NumPy's, with its type."""
+    if isinstance(x, Scalar):
+        return x.integer
+    if isinstance(x, bool | np.bool_):
+        return Integer(int(x), BOOL)
+    if isinstance(x, np.integer):
+        kind = Kind(jax.dtypes.canonicalize_dtype(x.dtype))
+        if kind.dtype == x.dtype or fits(int(x), kind.dtype):
+            return Integer(wrapped(int(x), kind), kind)
+    return Integer(int(x))
+
+
+def _kind_for(operands: Sequence[Any]) -> Kind:
+    """As in JAX, a Python int wraps to the type beside it. An extent widens that type instead."""
+    kind = common_kind(list(map(integer_of, operands)))
+    extents = (x.expr for x in operands if isinstance(x, Scalar) and x.integer.kind == UNBOUNDED)
+    if kind.dtype is not None and kind.dtype.kind in "iu" and not all(fits(x, kind.dtype) for x in extents):
+        return Kind(default_int())
+    return kind
+
+
+def apply(op: str, *operands: Any) -> Scalar | None:
+    """An operator on scalars, as in JAX; `None` where only tensors can give JAX's result."""
+    integers = list(map(integer_of, operands))
+    scopes = sorted((x.scope for x in operands if getattr(x, "scope", None)), key=lambda one: len(one.chain))
     if any(scope not in scopes[-1].chain for scope in scopes):
         require_visible(Scope(), "a scalar")
-    simplified = al.SIMPLIFY[op](*(x.expr for x in scalars))
-    if is_checking() and all(s.role != "free" for x in scalars for s in symbols_of(x.expr)):
-        _check_arithmetic(op, simplified, *map(exact, scalars))
-    return Scalar(simplified, scopes[-1] if scopes else None, Expr(op, *(x._spelling for x in scalars)))
+    op, kind = spelled_for(op, integers), _kind_for(operands[op == "select" :])
+    if (result := operate(op, integers, kind)) is None:
+        return None
+    if is_checking() and all(s.role != "free" for x in integers for s in symbols_of(x.expr)):
+        _check_arithmetic(op, result, operands)
+    written = [x._spelling if isinstance(x, Scalar) else int(x) for x in operands]
+    spelling = Expr(op, *written) if op in PYTHON_OPS else _SPELLINGS.get(op, lambda *_: None)(*written)
+    return Scalar(result, scopes[-1] if scopes else None, spelling)
 
 
-def _check_arithmetic(op: str, result: Int, *operands: Int) -> None:
+# The operators that a scalar's JSON lacks, in terms of those that it has.
+_SPELLINGS: dict[str, Callable[..., Int | None]] = {
+    "abs": lambda a: Expr("max", a, Expr("neg", a)),
+    "invert": lambda a: Expr("sub", -1, a),
+    "cdiv": lambda a, b: Expr("neg", Expr("div", Expr("neg", a), b)),
+}
+
+
+def _check_arithmetic(op: str, result: Integer, operands: Sequence[Any]) -> None:
+    """Narrow and unsigned types are not watched, since hashes wrap on purpose."""
     op, operands = ("sub", (0, *operands)) if op == "neg" else (op, operands)
-    (least, most), (lo, hi) = integer_range(default_int()), bounds(result)
-    if op in ("div", "mod"):
-        emit_check(al.truth(operands[1]), "scalar division of {} by zero", operands[0])
-    elif op in ("add", "sub", "mul") and (lo < least or hi > most):
-        check_overflow_p(operator=op, operands=operands, dtype=default_int())
+    dtype = result.kind.dtype
+    if op in ("div", "mod", "cdiv"):
+        a, b = map(value_of, operands)
+        emit_check(al.truth(b), "scalar division of {} by zero", a)
+    elif (
+        op in ("add", "sub", "mul") and result.pending and dtype is not None and not fits(result.expr, dtype)
+    ):
+        check_overflow_p(operator=op, operands=tuple(map(value_of, operands)), dtype=dtype)
 
 
-def in_scope(expr: Int) -> Scalar:
+def in_scope(expr: Int, kind: Kind = UNBOUNDED) -> Scalar:
     """Wraps an expression over the symbols of the region being built."""
-    return Scalar(expr, current_scope() if is_tracing() else None)
+    return Scalar(Integer(expr, kind), current_scope() if is_tracing() else None)
 
 
-def exact(x: Scalar | int) -> Int:
-    """The expression of a scalar that is about to enter the program."""
-    if not isinstance(x, Scalar):
-        return int(x)
-    require_visible(x.scope, f"the scalar {x}" if x.scope and x.scope not in current_scope().chain else "")
-    if free := sorted(s.name for s in symbols_of(x.expr) if s.role == "free"):
-        raise TraceError(
-            f"the free symbol {free[0]!r} has no value inside a kernel; pass an int as an argument"
+def _entering(x: Any) -> Integer:
+    """A scalar that is about to enter the program."""
+    if isinstance(x, Scalar):
+        require_visible(
+            x.scope, f"the scalar {x}" if x.scope and x.scope not in current_scope().chain else ""
         )
-    return x.expr
+        if free := sorted(s.name for s in symbols_of(x.expr) if s.role == "free"):
+            raise TraceError(
+                f"the free symbol {free[0]!r} has no value inside a kernel; pass an int as an argument"
+            )
+    return integer_of(x)
 
 
-def is_wide(x: Int) -> bool:
-    return max(magnitude(x), x.peak if isinstance(x, Expr) else 0) > _WIDE
+def exact(x: Any) -> Int:
+    """A scalar as an offset, a length or a loop's bound. Its sums and products are not wrapped."""
+    expr, kind, _ = _entering(x)
+    # Expressions hold the bits of a uint64, so its upper half looks negative.
+    return al.select(al.ge(expr, 0), expr, _CLAMP) if kind.dtype == np.uint64 else expr
+
+
+def value_of(x: Any) -> Int:
+    """A scalar as JAX would compare it."""
+    return _entering(x).value
+
+
+def stored_type(x: Any) -> ScalarType:
+    """A scalar as data: a result, a carry or a tensor's element."""
+    expr, kind, _ = _entering(x)
+    if kind.dtype is None:
+        if not fits(expr, default_int()):
+            raise DTypeError(
+                f"{x} {'may' if isinstance(expr, Expr) else 'does'} not fit in {default_int()}; "
+                "cast it to a float with `astype`, or turn on JAX's 64-bit mode"
+            )
+        return ScalarType(expr, default_int(), weak=True)
+    return ScalarType(wrapped(expr, kind), kind.dtype, kind.weak)
 
 
 def narrowed(x: Int) -> Int:
     """`x` in a form whose evaluation cannot overflow, fit to serve as an offset, extent or condition."""
     if not isinstance(x, Expr):
-        return x if abs(x) <= _WIDE else max(-_CLAMP, min(x, _CLAMP))
+        return x if abs(x) <= WIDE else max(-_CLAMP, min(x, _CLAMP))
     if not is_wide(x):
         return x
     terms, constant = al.linear(x)
-    kept = {atom: factor for atom, factor in terms.items() if not is_wide(al.mul(factor, atom))}
-    narrow = al.from_linear(kept, constant)
+
+    def stays(atom: Expr, factor: int) -> bool:
+        """Whether a term is too small to bring a clamped value back into an array. No loop runs so long."""
+        is_counter = isinstance(atom, Symbol) and atom.role == "counter"
+        return not is_wide(term := al.mul(factor, atom)) and (is_counter or magnitude(term) < _CLAMP // 4)
+
+    kept = {atom: factor for atom, factor in terms.items() if stays(atom, factor)}
+    narrow = al.from_linear(kept, constant if abs(constant) < _CLAMP // 4 else 0)
     narrow = 0 if is_wide(narrow) else narrow
     wide = al.sub(x, narrow)
     scope = current_scope()
@@ -182,11 +281,7 @@ def _infer_clamp(*, expr: Int, limit: Int | None = None) -> ScalarType:
 # A pass that knows the value to stay below a `limit` may say so.
 clamp_p = Op("clamp", _infer_clamp)
 # Makes a variable of an expression, to be a carry or a result.
-scalar_p = Op("scalar", lambda *, expr, dtype: ScalarType(expr, dtype))
-
-
-def scalar_var(expr: Int) -> Any:
-    return scalar_p(expr=expr, dtype=default_int())
+scalar_p = Op("scalar", lambda *, expr, dtype, weak=False: ScalarType(expr, dtype, weak))
 
 
 def index_var(expr: Int) -> Any:

@@ -25,8 +25,13 @@ _KINDS = {dict: "an object", list: "a list", str: "a string", bool: "true or fal
 
 
 def parse(text: Any) -> Any:
+    if isinstance(text, bytes | bytearray):  # as `json.loads` decodes them
+        try:
+            text = text.decode(json.detect_encoding(text))
+        except UnicodeDecodeError as error:
+            raise FormatError(f"a program's JSON is not text: {error}") from None
     if not isinstance(text, str):
-        raise FormatError(f"a program's JSON is a str, but got {type(text).__name__}")
+        raise FormatError(f"a program's JSON is a str or bytes, but got {type(text).__name__}")
     if len(text) > MAX_CHARACTERS or sum(map(text.count, ",[{")) > MAX_VALUES:
         raise FormatError(
             f"a program's JSON may hold {MAX_CHARACTERS} characters and {MAX_VALUES} values, but this has "
@@ -34,7 +39,7 @@ def parse(text: Any) -> Any:
         )
     too_deep = FormatError(f"a program's JSON nests deeper than the limit of {MAX_DEPTH}")
     try:
-        level = [document := json.loads(text)]
+        level = [document := json.loads(text.removeprefix("\ufeff"))]
     except RecursionError:
         raise too_deep from None
     except ValueError as error:

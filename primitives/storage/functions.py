@@ -78,7 +78,7 @@ def dump_function(fn: ScalarFn) -> dict[str, Any]:
         params = {name: _plain(value) for name, value in eqn.params.items() if name in _STEP_PARAMS}
         steps.append([eqn.primitive.name, list(map(operand, eqn.invars)), params])
         places[eqn.outvars[0]] = len(places)
-    whole, _ = compat.open_jaxpr(jax.make_jaxpr(fn.call)(*avals))
+    whole, _ = compat.open_jaxpr(compat.make_jaxpr(fn.call, *avals))
     result = operand(fn.jaxpr.outvars[0])
     return {**head, "steps": steps, "result": result, "own_derivative": _has_own_derivative(whole)}
 

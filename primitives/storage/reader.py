@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jtile.primitives.control.cond import build_cond
+from jtile.primitives.control.gradient import build_gradient
 from jtile.primitives.control.loop import MAX_RANK, loop_body, loop_p
 from jtile.primitives.control.while_loop import region_over, while_p
-from jtile.primitives.errors import Error, FormatError
+from jtile.primitives.errors import Error, FormatError, UnsupportedError
 from jtile.primitives.hints import Hints, checked_hints, using_hints
 from jtile.primitives.ir import OPS, Region, Var, current_scope, fresh_scalar, new_program
 from jtile.primitives.ops.windows import fill
@@ -27,7 +28,7 @@ from jtile.primitives.types import ScalarType, TensorType
 
 MAX_TERMS = 1000  # operands of an expression, and levels in it
 _constant = fields.integer(-(2**1024), 2**1024)
-_OPERATORS = ("add", "mul", "div", "mod", "min", "max", "ge", "eq", "select")
+_OPERATORS = ("add", "mul", "div", "mod", "min", "max", "ge", "eq", "select", "wrap")
 _MALFORMED = (Error, LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
 
 
@@ -73,6 +74,7 @@ class _Reader:
             "loop": self.loop,
             "while_loop": self.while_loop,
             "cond": self.cond,
+            "gradient": self.gradient,
         }
 
     def region(self, data: Any, *params: Var) -> list[Var]:
@@ -194,3 +196,10 @@ class _Reader:
     def cond(self, /, *, pred: Any, branches: Any) -> list[Var]:
         on_false, on_true = (functools.partial(self.region, branch) for branch in branches)
         return build_cond(narrowed(self.expression(pred)), on_true, on_false)
+
+    def gradient(self, /, *operands: Var, count: Any, backward: Any, refusal: Any) -> list[Var]:
+        count = fields.integer(1, len(operands))(count)
+        error = None if refusal is None else UnsupportedError(fields.typed(str)(refusal))
+        return build_gradient(
+            operands[:count], operands[count:], functools.partial(self.region, backward), error
+        )

@@ -12,6 +12,7 @@ import numpy as np
 
 from jtile.primitives.ir import OPS, Var
 from jtile.primitives.ops.creation import constant
+from jtile.primitives.ops.gather import emit_scatter
 from jtile.primitives.ops.windows import window
 from jtile.primitives.scalars.expr import Int, bounds
 from jtile.primitives.scalars.scalar import narrowed
@@ -34,6 +35,7 @@ from jtile.primitives.storage.fields import (
 from jtile.primitives.types import Shape, is_float
 
 _MAX_STEP = 1 << 20
+_SCALAR_TYPES = ("bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
 
 
 def param_readers(expression: Callable[[Any], Int], function: Reader) -> dict[str, dict[str, Reader]]:
@@ -52,7 +54,7 @@ def param_readers(expression: Callable[[Any], Int], function: Reader) -> dict[st
 
     offsets, pair, word = per_axis(index), sequence(integer(1, _MAX_STEP), [2]), one_of("int32", "int64")
     return {
-        "scalar": {"expr": expression, "dtype": lambda name: np.dtype(word(name))},
+        "scalar": {"expr": expression, "dtype": lambda name: np.dtype(one_of(*_SCALAR_TYPES)(name))},
         "clamp": {"expr": expression},
         "check": {"holds": expression, "message": text, "values": sequence(expression)},
         "check_overflow": {
@@ -65,7 +67,7 @@ def param_readers(expression: Callable[[Any], Int], function: Reader) -> dict[st
         "iota": {"shape": shape, "dtype": lambda name: dtype(word(name)), "axis": axis},
         "view": {"shape": shape, "offsets": offsets, "valid": per_axis(optional(index))},
         "assemble": {"offsets": offsets, "add": flag},
-        "read": {"indices": offsets, "default": optional(index)},
+        "read": {"indices": offsets, "default": optional(expression)},
         "fill": {},
         "map": {"fn": function},
         "transpose": {"axes": per_axis(optional(axis))},
@@ -123,5 +125,6 @@ GUARDED: dict[str, Callable[..., list[Var]]] = {
     "iota": _iota,
     "reduce": _accumulating("reduce"),
     "scan": _accumulating("scan"),
+    "scatter": lambda *operands, **params: [emit_scatter(*operands, **params)],
     "conv": _conv,
 }

@@ -12,6 +12,7 @@ import numpy as np
 from jtile.primitives.ir import Eqn, Region, Var
 from jtile.primitives.ops.scalar_fn import ScalarFn
 from jtile.primitives.scalars.expr import Expr, Symbol, postorder
+from jtile.primitives.scalars.scalar import scalar_p
 from jtile.primitives.storage.fields import dump_number
 from jtile.primitives.storage.functions import dump_function
 
@@ -53,7 +54,8 @@ class _Writer:
     def equation(self, eqn: Eqn) -> dict[str, Any]:
         let: dict[str, list] = {}
         operands = [self.numbers[var] for var in eqn.invars]
-        params = {name: self.param(value, let) for name, value in eqn.params.items() if name not in _DERIVED}
+        unsaved = {"weak"} if eqn.primitive is scalar_p else _DERIVED  # promotion is over once it is traced
+        params = {name: self.param(value, let) for name, value in eqn.params.items() if name not in unsaved}
         hints = {name: x for name, x in dataclasses.asdict(eqn.hints).items() if x is not None}
         entry = {"op": eqn.primitive.name, "operands": operands, "let": let, "params": params}
         return _without_blanks(
@@ -69,6 +71,8 @@ class _Writer:
             return self.expression(value, let)
         if isinstance(value, Region):
             return self.region(value)
+        if isinstance(value, Exception):  # its text, without the source line
+            return str(value.args[0]) if value.args else type(value).__name__
         if isinstance(value, ScalarFn):
             return self.function(value)
         return value.name if isinstance(value, np.dtype) else dump_number(value)

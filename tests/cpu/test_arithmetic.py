@@ -15,12 +15,13 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jtile.lowering.cpu import arithmetic, machine_code
-from jtile.lowering.cpu.conversions import from_memory, memory_type, to_memory
+from jtile.lowering.cpu.codegen import arithmetic
+from jtile.lowering.cpu.codegen.conversions import from_memory, memory_type, to_memory
+from jtile.lowering.cpu.codegen.vector_math import coefficients
 from jtile.lowering.cpu.llvm import I64, PTR, VOID, Module
-from jtile.lowering.cpu.runtime import native_call
-from jtile.lowering.cpu.target import get_target
-from jtile.lowering.cpu.vector_math import coefficients
+from jtile.lowering.cpu.machine.target import get_target
+from jtile.lowering.cpu.runtime import machine_code
+from jtile.lowering.cpu.runtime.custom_call import native_call
 from jtile.primitives.errors import UnsupportedError
 
 ROOT = Path(__file__).parents[2]

@@ -8,7 +8,7 @@ from guard_pages import guarded
 from support import assert_close, f64, padded, poisoned
 
 import jtile as jt
-from jtile.lowering.cpu.target import TARGET_VARIABLE, get_target
+from jtile.lowering.cpu.machine.target import TARGET_VARIABLE, get_target
 
 DTYPES = "float32 float16 bfloat16 bfloat16 float8_e4m3fn float64 int8 uint8 int16 int32".split()  # noqa: SIM905
 BATCHES = [((), ()), ((), ()), ((2,), (2,)), ((3,), (1,)), ((1,), (2,)), ((2, 3), (2, 1))]

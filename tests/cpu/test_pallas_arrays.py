@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jtile.lowering.cpu import machine_code
 from jtile.lowering.cpu.call import pallas_call
-from jtile.lowering.cpu.target import TARGET_VARIABLE, get_target
+from jtile.lowering.cpu.machine.target import TARGET_VARIABLE, get_target
+from jtile.lowering.cpu.runtime import machine_code
 
 
 def in_kernel(fn, *args):
@@ -116,14 +116,14 @@ def test_matches_jax_on_avx2(fn, shape, dtype, monkeypatch):
 
 @pytest.mark.parametrize("fn, shape, dtype", FAMILIES, ids=name)
 def test_compiles_to_vector_code_for_arm(fn, shape, dtype, monkeypatch):
-    listings = []
+    listings, link = [], machine_code.image
 
     def disassemble(text, target):
         listings.append(machine_code.assembly(text, target))
-        return b""
+        return link(text, target)
 
     monkeypatch.setenv(TARGET_VARIABLE, "neon")
-    monkeypatch.setattr(machine_code, "object_code", disassemble)
+    monkeypatch.setattr(machine_code, "image", disassemble)
     x = sample(shape, dtype)
     jax.eval_shape(in_kernel(fn, x), x)
     assert ".4s" in listings[0]

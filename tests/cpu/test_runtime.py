@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 from processes import run_python, start_python
 
-from jtile.lowering.cpu import machine_code, xla_ffi
 from jtile.lowering.cpu.llvm import I32, I64, PTR, VOID, Module
-from jtile.lowering.cpu.runtime import FFI_TARGET, native_call
-from jtile.lowering.cpu.target import get_target
+from jtile.lowering.cpu.machine.target import get_target
+from jtile.lowering.cpu.runtime import machine_code, xla_ffi
+from jtile.lowering.cpu.runtime.custom_call import FFI_TARGET, native_call
 
 HOST = get_target("host")
 
@@ -76,7 +76,7 @@ def test_an_aliased_operand_is_updated_in_place_only_when_donated():
 
 def test_code_for_another_cpu_is_refused():
     foreign = get_target("neon" if HOST.is_x86 else "avx2")
-    with pytest.raises(Exception, match="compiled for a CPU with .* which this one lacks"):
+    with pytest.raises(Exception, match="compiled for a machine with .* which this one lacks"):
         count_up(1, jnp.zeros(4, jnp.int32), target=foreign).block_until_ready()
 
 
@@ -90,7 +90,7 @@ def test_an_exported_call_runs_in_a_fresh_process(tmp_path):
     exported = jax.export.export(jax.jit(count_up), disabled_checks=checks)(3, jnp.zeros(4, jnp.int32))
     (tmp_path / "call").write_bytes(exported.serialize())
     code = f"""
-import jax, numpy as np, jtile.lowering.cpu.runtime
+import jax, numpy as np, jtile
 call = jax.export.deserialize(bytearray(open({str(tmp_path / "call")!r}, "rb").read())).call
 print(call(3, np.zeros(4, np.int32)))"""
     assert run_python(code) == "[1 2 3 0]"

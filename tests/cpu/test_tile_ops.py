@@ -7,7 +7,7 @@ import pytest
 from guard_pages import guarded
 
 import jtile as jt
-from jtile.lowering.cpu.target import TARGET_VARIABLE, get_target
+from jtile.lowering.cpu.machine.target import TARGET_VARIABLE, get_target
 
 
 def moves(x, indices):

@@ -48,9 +48,10 @@ def lowered_for_cuda(function, *args):
         return staged.trace(*types).lower(lowering_platforms=("cuda",))
 
 
-def assembler_report(lowered):
-    """What `ptxas` prints for the kernels that this process has not compiled before."""
-    with tempfile.TemporaryFile("w+") as report, mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTXAS="1"):
+def assembler_report(lowered, subject="PTXAS"):
+    """What `ptxas` prints, or the `"PTX"`, for the kernels that this process has not compiled before."""
+    dump = {f"MOSAIC_GPU_DUMP_{subject}": "1"}
+    with tempfile.TemporaryFile("w+") as report, mock.patch.dict(os.environ, dump):
         stdout = os.dup(1)
         os.dup2(report.fileno(), 1)
         try:
@@ -90,15 +91,14 @@ def three_checks(chosen="gpu"):
 
     on_host, checked = kernel_p.impl, {}
 
-    def run(*arrays, program, backend, **params):
+    def run(*arrays, call):
+        program, backend = call.program, call.backend
         if backend != chosen:
-            return on_host(*arrays, program=program, backend=backend, **params)
+            return on_host(*arrays, call=call)
         arrays = [jnp.asarray(x, var.aval.dtype) for x, var in zip(arrays, program.invars)]
         if (key := identity_of(program)) not in checked:
-            compile_for_hopper(
-                functools.partial(kernel_p.bind, program=program, backend=backend, **params), *arrays
-            )
-            *_, (_, lowered) = stages(program, choose_backend(backend, "cuda")[1].model(), params["name"])
+            compile_for_hopper(functools.partial(kernel_p.bind, call=call), *arrays)
+            *_, (_, lowered) = stages(program, choose_backend(backend, "cuda")[1].model(), call.name)
             checked[key] = interpreted(lowered)
         with jax.disable_jit(False):
             return checked[key](*arrays)

@@ -121,6 +121,8 @@ def inline_code(interpreter, eqn, token, get_operands):
     options = inspect.getclosurevars(code).nonlocals
     if code.__name__ == "bitcast":
         return token, [lax.bitcast_convert_type(*operands, results[0].dtype)]
+    if code.__name__ == "rounded":
+        return token, [getattr(lax, options["name"])(*operands)]
     if code.__name__ == "library":
         name = options["name"]
         return token, [(LIBRARY.get(name) or getattr(lax, name))(*operands)]

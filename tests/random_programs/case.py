@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 import jtile as jt
-from jtile.lowering.cpu import costs
+from jtile.lowering.cpu.machine import costs
 from jtile.primitives.compat import cached_property
 from random_programs import model, values
 

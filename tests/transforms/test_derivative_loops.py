@@ -11,7 +11,7 @@ from support import assert_close, uniform
 
 import jtile as jt
 from jtile.lowering.buffers import updates
-from jtile.lowering.cpu.costs import CpuModel
+from jtile.lowering.cpu.machine.costs import CpuModel
 from jtile.lowering.pipeline import stages
 from jtile.lowering.transforms.residuals import linearise
 from jtile.lowering.transforms.reverse import tape

@@ -25,7 +25,7 @@ from jtile.lowering.cpu.llvm.values import (
     literal,
     multiple_of,
 )
-from jtile.lowering.cpu.target import Target
+from jtile.lowering.cpu.machine.target import Target
 
 _FOLDS: dict[str, Callable[[Any, Any], Any]] = {
     "add": int.__add__, "sub": int.__sub__, "mul": int.__mul__,
@@ -75,8 +75,9 @@ class Module:
     def __str__(self) -> str:
         width = self.target.lanes * 32
         attributes = f'nounwind "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}"'
-        parts = [f'target triple = "{self.target.triple}"', *self.declarations.values(), *self._functions]
-        return "\n".join(map(str, [*parts, f"attributes #0 = {{ {attributes} }}\n"]))
+        parts = [*self.declarations.values(), *self._functions]
+        tuning = f'"tune-cpu"="{self.target.cpu}"'
+        return "\n".join(map(str, [*parts, f"attributes #0 = {{ {attributes} {tuning} }}\n"]))
 
 
 class Builder:

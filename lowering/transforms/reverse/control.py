@@ -1,4 +1,4 @@
-"""The reverse rules of conditions and loops."""
+"""The reverse rules of conditions and loops, and users' own rules."""
 
 from __future__ import annotations
 
@@ -8,17 +8,18 @@ from jtile.lowering.buffers import carry_params
 from jtile.lowering.passes.accesses import Opaque, carry_accesses
 from jtile.lowering.passes.parallel import Dependent, is_shared
 from jtile.lowering.transforms.activity import mark_active
-from jtile.lowering.transforms.boxes import filled, padded
+from jtile.lowering.transforms.boxes import cast, filled, padded
 from jtile.lowering.transforms.elementwise import pullback
 from jtile.lowering.transforms.reverse.sweep import Sweep, wider
 from jtile.lowering.transforms.reverse.tape import run_backward
 from jtile.primitives.control.cond import cond_p
+from jtile.primitives.control.gradient import rule_of
 from jtile.primitives.control.loop import build_loop, loop_body
 from jtile.primitives.control.while_loop import region_over, while_p
 from jtile.primitives.ir import Eqn, Region, Scope, Var, current_scope, entered
 from jtile.primitives.rewriter import Rewriter
 from jtile.primitives.scalars import algebra as al
-from jtile.primitives.scalars.scalar import index_var, narrowed, scalar_var
+from jtile.primitives.scalars.scalar import index_var, narrowed
 from jtile.primitives.tensor import Tensor
 
 
@@ -121,10 +122,10 @@ def _carried(cotangent: Tensor | None, carry: Var) -> Var:
 
 def while_loop(sweep: Sweep, eqn: Eqn, *cotangents: Tensor | None) -> None:
     """Counts the trips, and is then a counted loop."""
-    body, init = eqn.params["body"], [scalar_var(0), *eqn.invars]
+    body, init = eqn.params["body"], [index_var(0), *eqn.invars]
 
     def counting(count: Var, *carries: Var) -> list[Var]:
-        return [scalar_var(al.add(count.aval.expr, 1)), *Rewriter().inline(body, *carries)]
+        return [index_var(al.add(count.aval.expr, 1)), *Rewriter().inline(body, *carries)]
 
     test = region_over(init, lambda _, *carries: Rewriter().inline(eqn.params["test"], *carries))
     trips = narrowed(while_p(*init, test=test, body=region_over(init, counting))[0].aval.expr)
@@ -132,3 +133,10 @@ def while_loop(sweep: Sweep, eqn: Eqn, *cotangents: Tensor | None) -> None:
     counted = current_scope().eqns[-1]
     mark_active([counted], sweep.active)
     loop(sweep, counted, *cotangents)
+
+
+def gradient(sweep: Sweep, eqn: Eqn, *cotangents: Tensor | None) -> None:
+    backward, inputs = rule_of(eqn)
+    given = [cast(Tensor(_carried(x, var)), var.aval.dtype).ir for x, var in zip(cotangents, eqn.outvars)]
+    for var, term in zip(inputs, Rewriter().inline(backward, *given)):
+        sweep.add(var, Tensor(term))

@@ -9,8 +9,7 @@ import numpy as np
 
 from jtile.lowering.transforms.activity import active_operands
 from jtile.lowering.transforms.boxes import cast, cut, filled, padded, part, placed
-from jtile.lowering.transforms.elementwise import pullback
-from jtile.lowering.transforms.jvp import extremes
+from jtile.lowering.transforms.elementwise import extremes, pullback
 from jtile.lowering.transforms.reverse import control, products
 from jtile.lowering.transforms.reverse.sweep import Sweep
 from jtile.primitives.control.loop import build_loop
@@ -192,6 +191,7 @@ RULES: dict[str, Callable[..., None]] = {
     "matmul": _each_operand(products.matmul),
     "conv": _each_operand(products.conv),
     "cond": control.cond,
+    "gradient": control.gradient,
     "loop": control.loop,
     "while_loop": control.while_loop,
 }

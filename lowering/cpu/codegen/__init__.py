@@ -1,0 +1,1 @@
+"""From a Pallas kernel to LLVM vector code."""

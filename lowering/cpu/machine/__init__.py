@@ -1,0 +1,1 @@
+"""What the compiler knows of a CPU: its instructions, its limits, and what work costs on it."""
