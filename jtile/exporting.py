@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ import jax
 
 from jtile.lowering.cpu.runtime.custom_call import FFI_TARGET
 from jtile.primitives.errors import DTypeError, UnsupportedError
+from jtile.primitives.signatures import bind
 
 
 def export(kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> jax.export.Exported:
@@ -19,6 +21,7 @@ def export(kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> jax.export.
     """
     if not callable(kernel):
         raise DTypeError(f"export takes a kernel or a function that calls kernels, but got {kernel!r:.60}")
+    bind(getattr(kernel, "__name__", "the function"), inspect.signature(kernel), args, kwargs)
     jitted = jax.jit(kernel, static_argnames=getattr(kernel, "static_argnames", ()))
     own_call = jax.export.DisabledSafetyCheck.custom_call(FFI_TARGET)
     try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,7 +10,6 @@ import jax
 from jtile.lowering.checker import checked
 from jtile.lowering.cpu.call import native_kernel
 from jtile.lowering.cpu.machine.costs import CpuModel
-from jtile.lowering.cpu.machine.target import get_target
 from jtile.lowering.evaluate import Evaluator
 from jtile.lowering.gpu import support as gpu
 from jtile.lowering.pallas.launches import Launcher, interpreted
@@ -51,9 +49,6 @@ def home_platform(name: str) -> str:
 def choose_backend(name: str, platform: str | None) -> tuple[str, Backend]:
     if name == "auto" and platform == "cuda" and not gpu.obstacle():
         return "gpu", _BACKENDS["gpu"]._replace(model=lambda: gpu.model(strict=False))
-    if name == "auto" and platform == "cpu" and (obstacle := get_target().obstacle):
-        warnings.warn(f"{obstacle}, so jtile's kernels run as plain XLA, which is slower", stacklevel=1)
-        name = "xla"
     if name == "auto":
         name = "cpu" if platform == "cpu" else "xla"
     backend = _BACKENDS[name]

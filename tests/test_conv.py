@@ -9,6 +9,8 @@ from support import assert_close, f64, padded, poisoned, uniform
 import jtile as jt
 from jtile.lowering.cpu.machine.target import get_target
 
+pytestmark = pytest.mark.plans
+
 
 def reference(x, w, stride=(1, 1), padding=((0, 0), (0, 0)), dilation=(1, 1), groups=1):
     """NCHW by OIHW in float64, one tap at a time."""

@@ -74,7 +74,7 @@ MISTAKES = {
     "packed data": (jt.ShapeError, "packed as 'nz'", lambda x, n: x @ jt.Packed(x, "nz", (6, 4))),
     "stop from the end": (jt.BoxError, "-n.*valid_shape", lambda x, n: x[:-n]),
     "index from the end": (jt.BoxError, "counts from the end", lambda x, n: x[-n - 1]),
-    "unknown keyword": (jt.DTypeError, r"sum\(x, axis=None.*'where'", lambda x, n: jt.sum(x, where=x > 0)),
+    "unknown keyword": (jt.ArgumentError, r"sum\(x, axis=None.*'where'", lambda x, n: jt.sum(x, where=x > 0)),
     "indexed NumPy array": (jt.TraceError, "jt.asarray", lambda x, n: X[n]),
     "indexed JAX array": (jt.TraceError, "jt.asarray", lambda x, n: jnp.asarray(X)[n]),
     "list of tensors": (jt.DTypeError, "jt.stack", lambda x, n: jt.asarray([x, x])),

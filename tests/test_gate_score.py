@@ -5,6 +5,8 @@ from support import assert_close, f64, uniform
 
 import jtile as jt
 
+pytestmark = pytest.mark.plans
+
 HEADS = 128
 SMALL = [
     (32, 1, jnp.float16, None),

@@ -1,11 +1,14 @@
 """Windows that a loop prefetches a trip early."""
 
 import numpy as np
+import pytest
 from support import assert_close, f64, uniform
 
 import jtile as jt
 from jtile.lowering.cpu.machine.costs import CpuModel
 from jtile.lowering.pipeline import stages
+
+pytestmark = pytest.mark.plans
 
 PAGES, W = uniform((5, 8, 32)), uniform((32, 16))
 

@@ -5,6 +5,8 @@ from support import assert_close, f64, padded, poisoned, uniform
 
 import jtile as jt
 
+pytestmark = pytest.mark.plans
+
 # batch, M, K, N, type, the operands stored transposed, those stored as NZ, cube tile
 CASES = [
     (3, 2, 576, 4096, jnp.float16, "b", "", (128, 128, 128)),

@@ -11,6 +11,8 @@ from support import assert_close, f64, uniform
 import jtile as jt
 from jtile.lowering.tiling.merge import Group, GroupGraph, merge_scopes, merge_units
 
+pytestmark = pytest.mark.plans
+
 
 class Op(NamedTuple):
     number: int
@@ -235,3 +237,56 @@ def test_stage_bytes_limits_what_a_tile_loads():
         <= 100_000
         < sum(plan(jt.matmul, (1024, 128), (128, 1024)).kernels[0].tiles) * 512
     )
+
+
+def attend(q, k):
+    return jt.softmax(q @ k.T) @ k
+
+
+def temporary_bytes(function, *args):
+    return jax.jit(function).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
+def test_scores_are_never_whole_even_in_a_gradient():
+    def slopes(attention):
+        return jax.grad(lambda q, k: (attention(q, k) ** 2).sum(), (0, 1))
+
+    q, k = uniform((1300, 8)), uniform((1500, 8), seed=1)
+    ours = jt.kernel(lambda q, k: attend(q[: jt.read(jt.full((), 1234))], k))
+    assert "strips" in str(ours.explain(q, k).stages["strips"])
+    expected = slopes(lambda q, k: jax.nn.softmax(q[:1234] @ k.T) @ k)(q, k)
+    for got, wanted in zip(slopes(ours)(q, k), expected):
+        assert_close(got, wanted, 1e-4)
+    long = jax.ShapeDtypeStruct((32768, 16), np.float32)
+    assert temporary_bytes(slopes(jt.kernel(attend)), long, long) < 32768**2 // 8
+
+
+def test_scratch_for_segments_does_not_grow_with_the_square_of_their_array(monkeypatch):
+    @jt.kernel
+    def by_segments(x, offsets):
+        def segment(i, out):
+            a, b = jt.read(offsets, i), jt.read(offsets, i + 1)
+            return out.at[a:b].set(attend(x[a:b], x[a:b]))
+
+        return jt.loop(0, offsets.shape[0] - 1, segment, jt.zeros_like(x), parallel=True)
+
+    monkeypatch.setenv("JTILE_NUM_THREADS", "2")
+    x, offsets = uniform((100_000, 16)), np.int32([0, 3, 3, 90])
+    assert temporary_bytes(by_segments, x, offsets) < 64 << 20
+    assert_close(by_segments(x, offsets)[3:90], jax.nn.softmax(x[3:90] @ x[3:90].T) @ x[3:90])
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_fuse_scope_leaves_the_splitting_of_other_ops_alone(kernel, tied):
+    @kernel
+    def function(x, w, y):
+        with jt.tiles(split_k=4):
+            product = x @ w
+        with jt.fuse():
+            return product, jt.loop(0, 2, lambda _, c: jt.exp(c), y + jt.tanh(product[0, 0]) if tied else y)
+
+    x, w, y = uniform((2, 4096)), uniform((4096, 8), seed=1), uniform((5,))
+    product, fused = function(x, w, y)
+    assert_close(product, f64(x) @ w)
+    assert_close(fused, np.exp(np.exp(y + np.tanh((f64(x) @ w)[0, 0]) * tied)), 1e-3)
+    assert (4,) in [report.grid for report in function.with_options(backend="cpu").explain(x, w, y).kernels]

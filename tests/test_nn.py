@@ -148,13 +148,43 @@ def test_any_page_size(page, tokens, window):
 
 
 @pytest.mark.parametrize("page", [16, 64])
-def test_missing_pages_and_wild_lengths_read_nothing(page):
-    q, k, v = arrays(4, 1, keys=128)
-    cache = paged(k, v, [128] * 4, page)
+@pytest.mark.parametrize("new", [1, 3])
+def test_only_a_sequence_whose_cache_lacks_keys_gives_nan(page, new):
+    q, k, v = arrays(7, new, keys=128)
+    cache = paged(k, v, [128] * 7, page)
     cache.table[:2, 0] = len(cache.k), -(2**31)
-    out = nn.paged_attention(q, cache, np.array([128, 128, 2**31 - 1, -(2**31)], np.int32))
-    seen = [range(page, 128), range(page, 128), range(128), range(0)]
-    assert_close(out, expected(q, k, v, lambda b, _: seen[b]))
+    cache.table[5:, -1] = -1
+    lengths = np.array([128, 128, 2**31 - 1, 129, -(2**31), 129 - page, 128 - page], np.int32)
+    out = np.asarray(nn.paged_attention(q, cache, lengths))
+    assert np.isnan(out[[0, 1, 2, 3, 5]]).all() and (out[4] == 0).all()
+    assert_close(out[6], expected(q, k, v, lambda b, t: range(129 - page - new + t))[6])
+    # Pages that have left the window are not needed.
+    recent = nn.paged_attention(q, cache, lengths, window=8)
+    assert_close(recent[:2], expected(q, k, v, lambda b, t: range(121 - new + t, 129 - new + t))[:2])
+
+
+@pytest.mark.parametrize(
+    ("table", "lengths", "counts", "message"),
+    [
+        ([[0, -1], [1, 2]], [2, 0], None, "sequence 0 needs slot 1 .* page number -1"),
+        ([[0, 1], [2, 3]], [0, 1], None, "sequence 1 needs slot 1 .* page number 3 and there are 3 pages"),
+        (
+            [[0, 1], [2, -1]],
+            [3, 0],
+            None,
+            "sequence 0 is to take 2 rows after 3, but its table has room for 4",
+        ),
+        ([[0, 1], [2, -1]], [-1, 0], None, "after -1"),
+        ([[0, 1], [2, -1]], [0, 0], [3, 1], "is to take 3 rows, but there are 2"),
+        ([[0, 1], [0, 2]], [0, 1], None, "would both go to row 1 of page 0"),
+    ],
+)
+def test_append_refuses_to_lose_rows_and_donates_nothing(table, lengths, counts, message):
+    cache, new = nn.Paged(jnp.ones((3, 2, 1, 1)), 1, np.int32(table)), jnp.zeros((2, 2, 1, 1))
+    with pytest.raises(jt.ArgumentError, match=message):
+        cache.append(new, None, np.int32(lengths), counts and np.int32(counts))
+    assert (cache.k == 1).all()
+    assert (cache.append(new, None, np.int32(lengths), 0).k == 1).all()
 
 
 def test_check_names_a_bad_page_and_a_length_beyond_the_table():
@@ -191,7 +221,7 @@ def test_append_crosses_pages_in_place(latent):
 def test_append_writes_nothing_outside_its_pages():
     cache = nn.Paged(jnp.zeros((3, 2, 1, 1)), 1, np.array([[2, -1], [3, 0], [1, 1], [1, 1]], np.int32))
     lengths = np.array([1, 1, 2**31 - 1, -(2**31)], np.int32)
-    cache = cache.append(np.arange(1.0, 17).reshape(4, 4, 1, 1), None, lengths)
+    cache = jax.jit(nn.Paged.append)(cache, np.arange(1.0, 17).reshape(4, 4, 1, 1), None, lengths)
     np.testing.assert_array_equal(cache.k[..., 0, 0], [[6, 7], [0, 0], [0, 1]])
 
 

@@ -68,8 +68,8 @@ CASES = {
     "stack": same(lambda m, x: m.stack([x, x + 1], 1)),
     "pad": same(lambda m, x: m.pad(x, ((1, 2), (0, 3)), constant_values=5)),
     "triangles": same(lambda m, x: m.tril(x, 1) - 2 * m.triu(x, -1)),
-    "take": (lambda x: jt.take(x, INDICES, 1), lambda x: take(x, INDICES, 1)),
-    "take rows": (lambda x: x[INDICES], lambda x: take(x, INDICES, 0)),
+    "take": (lambda x: jt.take(x, INDICES, 1, fill_value=0), lambda x: take(x, INDICES, 1)),
+    "take rows": (lambda x: x[abs(INDICES)], lambda x: take(x, abs(INDICES), 0)),
     "scatter": (lambda x: jt.scatter(x, INDICES, 2 * x[:, :6], 1), lambda x: scatter(x, INDICES, False)),
     "scatter_add": (
         lambda x: jt.scatter_add(x, INDICES, 2 * x[:, :6], 1),

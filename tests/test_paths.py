@@ -8,6 +8,8 @@ import jtile as jt
 from jtile.lowering.cpu.machine.costs import CpuModel
 from jtile.lowering.pipeline import stages
 
+pytestmark = pytest.mark.plans
+
 X = uniform((352, 32))
 BLOCKS = f64(X).reshape(-1, 32, 32)
 

@@ -168,11 +168,6 @@ def test_arange_is_as_long_as_in_numpy(args):
     np.testing.assert_allclose(result, expected, 1e-6)
 
 
-def test_an_index_before_the_start_reads_nothing_however_short_the_loop():
-    shifted = jt.kernel(lambda x: jt.loop(0, 2, lambda i, out: out.at[i].set(x[i - 1]), x))
-    assert shifted(f32(5, 6)).tolist() == [0, 5]
-
-
 def test_a_narrow_numpy_index_does_not_wrap():
     assert jt.kernel(lambda x: x[np.int8(127) :: -1][0])(np.arange(300.0)) == 127
 

@@ -5,6 +5,8 @@ import pytest
 from random_programs import generate
 from random_programs.search import WAYS, examine
 
+pytestmark = pytest.mark.plans
+
 
 @pytest.mark.parametrize("seed", range(24))
 def test_random_program(seed):

@@ -9,6 +9,8 @@ from test_views import ragged_softmax
 
 import jtile as jt
 
+pytestmark = pytest.mark.plans
+
 
 def mlp(x, w1, w2):
     normed = x * jt.rsqrt(jt.mean(x * x, -1, keepdims=True))

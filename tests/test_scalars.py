@@ -19,7 +19,7 @@ def every_operator(a, b):
 
 def in_python(a, b):
     named = [min(a, b), max(a, b), -(-a // b), a if a > b else b]
-    return [+a, -a, a == 0, bool(a and b), bool(a or b), *(op(a, b) for op in BINARY), *named]
+    return [+a, -a, ~a, a & b, a | b, *(op(a, b) for op in BINARY), *named]
 
 
 def test_symbols_with_values():
@@ -39,7 +39,7 @@ def test_operators_at_run_time(kernel):
     run = kernel(every_operator)
     for a, b in (100, 50), (-7, 2), (7, -2), (0, -3):
         assert run(a, b) == in_python(a, b)
-    assert kernel(lambda a, b: (a // b, a % b, jt.cdiv(a, b)))(5, 0) == (0, 0, 0)
+    assert kernel(lambda a, b: (a // b, a % b, jt.cdiv(a, b)))(5, 0) == (-2, 0, -2)  # as in JAX
 
 
 def test_a_list_from_another_framework_round_trips():

@@ -7,6 +7,8 @@ from support import assert_close, f64, uniform
 import jtile as jt
 from jtile.tuning import search
 
+pytestmark = pytest.mark.plans
+
 A, B = uniform((128, 256)), uniform((256, 192), seed=1)
 EXPECTED = np.maximum(f64(A) @ f64(B), 0)
 

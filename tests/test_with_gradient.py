@@ -36,9 +36,83 @@ def test_grad_uses_the_rule():
         assert_close(d_w, 10 * (SLOPE * X).sum(0))
 
 
-def test_jvp_and_other_kernels_differentiate_the_function():
-    assert_close(jax.jvp(lambda x: total(x, W), (X,), (X,))[1], (SLOPE * W * X).sum())
-    assert_close(jax.grad(jt.kernel(total))(X, W), SLOPE * W)
+def test_jvp_uses_the_transpose_of_the_rule():
+    assert_close(jax.jvp(lambda x: total(x, W), (X,), (X,))[1], 10 * (SLOPE * W * X).sum())
+
+
+def by_rows(x, w):
+    return jt.loop(0, 3, lambda i, s: s + powered(x[i][None], w, 1, power=3)["value"].sum(), 0.0)
+
+
+def by_while(x, w):
+    return jt.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, c[1] + total(x[c[0]][None], w)), (0, 0.0))[
+        1
+    ]
+
+
+def by_cond(x, w):
+    return jt.cond(jt.read(jt.sum(x) < 99), lambda: total(x, w), lambda: jt.sum(x))
+
+
+def saved(kernel):
+    return jt.Program.from_json(kernel.trace(X, W).to_json())
+
+
+@pytest.mark.parametrize("caller", [total, by_rows, by_while, by_cond])
+@pytest.mark.parametrize(
+    "form", [lambda k: k, lambda k: k.trace(X, W), saved], ids=["kernel", "program", "json"]
+)
+def test_the_rule_holds_wherever_the_function_is_called(caller, form):
+    run = form(jt.kernel(caller))
+    assert_close(jax.grad(run)(X, W), 10 * SLOPE * W)
+    assert_close(jax.jvp(lambda x: run(x, W), (X,), (X,))[1], 10 * (SLOPE * W * X).sum())
+    batch = jax.grad(lambda w: jax.vmap(run, (0, None))(np.stack([X, X]), w).sum())(W)
+    assert_close(batch, 20 * (SLOPE * X).sum(0))
+
+
+@jt.with_gradient(lambda _, d, x: {"x": d})
+def straight_through(x):
+    return jt.round(x), None
+
+
+def test_the_rule_holds_with_no_kernel_around_it(kernel):
+    assert (jax.grad(lambda x: straight_through(x).sum())(X) == 1).all()
+    assert (jax.grad(kernel(lambda x: straight_through(x).sum()))(X) == 1).all()
+
+
+def test_the_rule_holds_on_a_ragged_carry(kernel):
+    @kernel
+    def halved(x, n):
+        return jt.loop(0, n, lambda _, c: straight_through(c) / 2, x[:n]).sum()
+
+    slopes = jax.vmap(jax.grad(halved), (None, 0))(W, np.array([2, 3], np.int32))
+    assert_close(slopes, [[1 / 4] * 2 + [0] * 3, [1 / 8] * 3 + [0] * 2])
+
+
+def test_what_the_function_closes_over_keeps_its_derivative():
+    @jt.kernel
+    def scaled(x, w):
+        return jt.with_gradient(lambda _, d, x: {"x": 7 * d})(lambda x: (x * w, None))(x).sum()
+
+    d_x, d_w = jax.grad(scaled, (0, 1))(X, W)
+    assert (d_x == 7).all()
+    assert_close(d_w, f64(X).sum(0))
+
+
+def test_a_rule_may_call_its_own_function():
+    @jt.with_gradient(lambda _, d, x: {"x": 2 * flipped(d)})
+    def flipped(x):
+        return jt.flip(x), None
+
+    assert_close(jax.grad(lambda x: (jt.kernel(flipped)(x) * W).sum())(W), 2 * W[::-1])
+
+
+def test_a_faulty_rule_matters_only_to_derivatives():
+    faulty = jt.kernel(jt.with_gradient(lambda *_, x: {})(lambda x: (x.sum(), ())))
+    loaded = jt.Program.from_json(faulty.trace(X).to_json())
+    assert faulty(X) == loaded(X)
+    with pytest.raises(jt.UnsupportedError, match="the gradients must be a dict"):
+        jax.grad(loaded)(X)
 
 
 def test_vmap_inside_and_outside():
@@ -52,7 +126,7 @@ def test_vmap_inside_and_outside():
 def test_second_derivatives():
     curvature = np.diag((6 * (f64(X) * W + 1) * X * X).sum(0))
     assert_close(jax.hessian(total, 1)(X, W), 10 * curvature)
-    assert_close(jax.jacfwd(jax.jacfwd(total, 1), 1)(X, W), curvature)
+    assert_close(jax.jacfwd(jax.jacfwd(total, 1), 1)(X, W), 10 * curvature)
 
 
 def test_defaults_stay_python_values():

@@ -129,6 +129,8 @@ def _call_blocked(eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
     jaxpr, mapping = eqn.params["jaxpr"], eqn.params["grid_mapping"]
     program, aliases = read_program(jaxpr), dict(eqn.params["input_output_aliases"])
     inputs = len(operands) - mapping.num_dynamic_grid_bounds
+    if len(mapping.block_mappings) != inputs + len(eqn.outvars) - mapping.num_index_operands:
+        raise UnsupportedError(f"Pallas {jax.__version__} cannot differentiate a call that takes integers")
     refs = program.inputs[: inputs + len(eqn.outvars)]
     first_write = {ref: i for i, step in reversed(list(enumerate(program.steps))) for ref in step.written}
     written = [position for position, ref in enumerate(refs) if ref in first_write]

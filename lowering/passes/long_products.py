@@ -15,7 +15,7 @@ import numpy as np
 from jtile.primitives.control.loop import build_loop
 from jtile.primitives.ir import Eqn, Region, Var
 from jtile.primitives.ops import elementwise as ew
-from jtile.primitives.ops.creation import constant
+from jtile.primitives.ops.creation import uniform_like
 from jtile.primitives.ops.matmul import matmul_p
 from jtile.primitives.ops.windows import window
 from jtile.primitives.rewriter import Rewriter
@@ -65,7 +65,6 @@ def _product(chunk: int, a: Var, b: Var, **params: Any) -> Var:
         )
         return [ew.add(Tensor(total), Tensor(_product(chunk, *parts, **params))).ir]
 
-    result = matmul_p.infer(a.aval, b.aval, **params)
-    zeros = window(constant(0, result.dtype, result.shape), result.shape, valid=result.valid)
+    zeros = uniform_like(matmul_p.infer(a.aval, b.aval, **params), 0)
     trips = al.cdiv(al.minimum(a.aval.valid[-1], b.aval.valid[-2]), size)
     return build_loop(trips, [zeros], add_chunk, parallel=False, reason="tiles")[0]

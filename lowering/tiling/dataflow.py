@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
+from jtile.lowering.tiling.merge import Group, GroupGraph
 from jtile.primitives.ir import Eqn, Region, Var, type_symbols
 from jtile.primitives.ops.shapes import broadcast_p, stride_p, transpose_p
 from jtile.primitives.ops.windows import view_p
@@ -73,3 +74,27 @@ class Dataflow:
         """The results of `eqns` that something else needs."""
         inside = set(eqns)
         return [var for eqn in eqns for var in eqn.outvars if not self.consumers(var) <= inside]
+
+    def between(self, eqns: Collection[Eqn]) -> set[Eqn]:
+        """The equations on a path from one of `eqns` to another."""
+        places = [self.order[eqn] for eqn in eqns]
+        span = self.region.eqns[min(places) : max(places) + 1]
+        after, before = set(eqns), set(eqns)
+        for eqn in span:
+            if any(self.makers.get(item) in after for item in (*eqn.uses.vars, *eqn.uses.symbols)):
+                after.add(eqn)
+        for eqn in reversed(span):
+            if any(user in before for item in (*eqn.outvars, *eqn.binds) for user in self.users[item]):
+                before.add(eqn)
+        return after & before
+
+    def in_order(self, groups: Sequence[list[Eqn]]) -> list[list[Eqn]]:
+        """All equations, producers first, with each of `groups` together unless that makes a cycle."""
+        graph = GroupGraph(self.order.__getitem__)
+        for eqn in self.region.eqns:
+            makers = (self.makers.get(item) for item in (*eqn.uses.vars, *eqn.uses.symbols))
+            graph.add(Group([eqn], frozenset()), filter(None, makers))
+        for eqns in groups:
+            if not graph.between(parts := {graph.group_of[eqn] for eqn in eqns}):
+                graph.replace(parts, graph.joined(parts))
+        return [group.ops for group in graph.in_order()]

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from jtile.lowering.buffers import carry_params
 from jtile.lowering.grid import LAYOUT_OPS, SOURCE_OPS, is_independent, sole_loop
+from jtile.lowering.tiling.dataflow import Dataflow
 from jtile.lowering.tiling.model import CostModel, likely_trips
 from jtile.lowering.tiling.partition import moves_data
 from jtile.lowering.tiling.problem import is_tileable
@@ -17,11 +17,11 @@ from jtile.lowering.tiling.split import combined, emit_split, splittable_axes
 from jtile.primitives.control.loop import build_loop, loop_p
 from jtile.primitives.ir import Eqn, Region, Var
 from jtile.primitives.ops import elementwise as ew
-from jtile.primitives.ops.creation import constant, empty_p
+from jtile.primitives.ops.creation import empty_p, uniform_like
 from jtile.primitives.ops.matmul import matmul_p
 from jtile.primitives.ops.reductions import widened
 from jtile.primitives.ops.shapes import reshape_p, transpose_p
-from jtile.primitives.ops.windows import assemble_p, copy_p, window
+from jtile.primitives.ops.windows import assemble_p, copy_p
 from jtile.primitives.rewriter import Rewriter
 from jtile.primitives.scalars import algebra as al
 from jtile.primitives.scalars.expr import Int
@@ -75,18 +75,9 @@ def _has_wide_work(region: Region, model: CostModel) -> bool:
 
 def _fused(region: Region) -> set[Eqn]:
     """The equations of `region` in a `fuse` scope, or between two of one scope."""
-    found: set[Eqn] = set()
-    for scope in {eqn.hints.fuse for eqn in region.eqns} - {None}:
-        after: set[Any] = set()
-        for eqn in region.eqns:
-            if eqn.hints.fuse == scope or not after.isdisjoint((*eqn.uses.vars, *eqn.uses.symbols)):
-                after.update(eqn.outvars, eqn.binds, [eqn])
-        before: set[Any] = set()
-        for eqn in reversed(region.eqns):
-            if eqn.hints.fuse == scope or not before.isdisjoint((*eqn.outvars, *eqn.binds)):
-                before.update(eqn.uses.vars, eqn.uses.symbols)
-                found.update({eqn} & after)
-    return found
+    scopes = {eqn.hints.fuse for eqn in region.eqns} - {None}
+    members = ([eqn for eqn in region.eqns if eqn.hints.fuse == scope] for scope in scopes)
+    return set().union(*map(Dataflow(region).between, members)) if scopes else set()
 
 
 def prepare(program: Region, model: CostModel) -> Region:
@@ -152,16 +143,15 @@ class _Preparer(Rewriter):
         lanes, trips = _shares(loop, self.model), self.ints(loop.params["trips"])
         shared = {index: init[index].aval for index in loop.params["shared"]}
 
-        def zeros(index: int) -> Var:
-            type_ = shared[index]
-            return window(constant(0, type_.dtype, type_.shape), type_.shape, valid=type_.valid)
-
         def lane(number: Int, *carries: Var) -> list[Var]:
             def trip(turn: Int, *inner: Var) -> list[Var]:
                 counter = index_var(al.add(al.mul(turn, lanes), number))
                 return self.inline(loop.params["body"], counter, *inner)
 
-            start = [zeros(index) if index in shared else carry for index, carry in enumerate(carries)]
+            start = [
+                uniform_like(shared[index], 0) if index in shared else carry
+                for index, carry in enumerate(carries)
+            ]
             turns = al.cdiv(al.sub(trips, number), lanes)
             results = build_loop(turns, start, trip, parallel=False, ranks=loop.params["ranks"])
             for index, type_ in shared.items():

@@ -1,6 +1,7 @@
 """What the forward pass saves, so that a derivative need not repeat it.
 
-Residuals are the results of costly ops outside any loop. Everything else is cheaper to compute again.
+Residuals are the results of costly ops outside any loop. Everything else is cheaper to compute again,
+or, like attention's scores, too large to keep.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import itertools
 from collections.abc import Sequence
 
 from jtile.lowering.passes.dead_code import remove_dead_code
+from jtile.lowering.schedule.strips import oversized
 from jtile.lowering.transforms.activity import mark_active
 from jtile.lowering.transforms.boxes import cut
 from jtile.lowering.transforms.normal_form import normal_form
@@ -50,7 +52,8 @@ def linearise(program: Region, wrt: Flags) -> Linearisation:
     active = set(itertools.compress(program.invars, wrt))
     mark_active(program.eqns, active)
     costly = [var for eqn in program.eqns if eqn.primitive.name in _COSTLY for var in eqn.outvars]
-    extra = [var for var in costly if isinstance(var.aval, TensorType) and var not in program.outvars]
+    unsaved = {*program.outvars, *oversized(program.eqns)}
+    extra = [var for var in costly if isinstance(var.aval, TensorType) and var not in unsaved]
 
     def forward(*params: Var) -> list[Var]:
         rewriter = Rewriter()

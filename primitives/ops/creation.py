@@ -12,6 +12,7 @@ from jax import lax
 
 from jtile.primitives.errors import ArgumentError, DTypeError
 from jtile.primitives.ir import Op, Var
+from jtile.primitives.ops.windows import window
 from jtile.primitives.scalars import algebra as al
 from jtile.primitives.scalars.expr import Expr
 from jtile.primitives.scalars.integers import fits
@@ -51,6 +52,12 @@ def constant(value: Any, dtype: np.dtype, shape: Shape = (), weak: bool = False)
 
 def empty_like(type_: TensorType) -> Var:
     return empty_p(shape=type_.shape, dtype=type_.dtype, valid=type_.valid)
+
+
+def uniform_like(type_: TensorType, value: Any) -> Var:
+    """`value` throughout the box of `type_`."""
+    whole = constant(value, type_.dtype, type_.shape)
+    return whole if type_.is_full else window(whole, type_.shape, valid=type_.valid)
 
 
 @as_tensor.register(numbers.Real)

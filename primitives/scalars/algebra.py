@@ -1,7 +1,8 @@
 """Constructors that simplify as they build.
 
 A simplified expression is a linear form over atoms, and an atom is a symbol or one of `mul`, `div`,
-`mod`, `min`, `max`, `select`, `wrap`, `x >= 0` and `x == 0`. Logic is arithmetic on 0 and 1.
+`mod`, `min`, `max`, `select`, `wrap`, a bitwise operator, `x >= 0` and `x == 0`.
+Logic is arithmetic on 0 and 1.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from typing import Any
 from jtile.primitives.scalars.expr import PYTHON_OPS, Expr, Int, Symbol, bounds, fold
 
 Terms = dict[Expr, int]
+BITWISE = ("bit_and", "bit_or", "bit_xor")
 _INTEGER_RANGES = {(-(2**n), 2**n - 1) for n in (7, 15, 31, 63)} | {(0, 2**n - 1) for n in (8, 16, 32)}
 _cached = functools.lru_cache(maxsize=1 << 16)
 
@@ -243,6 +245,18 @@ def select(pred: Int, a: Int, b: Int) -> Int:
     return Expr("select", pred, a, b)
 
 
+def bitwise(op: str, a: Int, b: Int) -> Int:
+    """`"bit_and"`, `"bit_or"` or `"bit_xor"`, in terms that the prover knows where there are such."""
+    a, b = (b, a) if isinstance(a, int) else (a, b)
+    if isinstance(a, int):
+        return PYTHON_OPS[op](a, b)
+    if all(0 <= lo <= hi <= 1 for lo, hi in map(bounds, (a, b))):
+        return {"bit_and": minimum, "bit_or": maximum, "bit_xor": SIMPLIFY["ne"]}[op](a, b)
+    if op == "bit_and" and isinstance(b, int) and 0 <= b < 2**57 and not b & (b + 1):
+        return mod(a, b + 1)
+    return settled(Expr(op, a, b))
+
+
 def wrap(x: Int, lo: Any, hi: Any, le: Callable[[Int, Int], bool] = _plainly_le) -> Int:
     """`x` as an integer type that holds `lo` to `hi` stores it; just `x` if `le` shows that it fits."""
     if (lo, hi) not in _INTEGER_RANGES:
@@ -283,6 +297,7 @@ SIMPLIFY: dict[str, Callable[..., Int]] = {
     "or": lambda a, b: maximum(truth(a), truth(b)),
     "select": select,
     "wrap": wrap,
+    **{op: functools.partial(bitwise, op) for op in BITWISE},
     "call": functools.partial(Expr, "call"),
 }
 assert SIMPLIFY.keys() >= PYTHON_OPS.keys()

@@ -129,6 +129,18 @@ def _mod_interval(a: Interval, b: Interval) -> Interval:
     return min(b[0] + 1, 0), min(hi, a[1]) if a[0] >= 0 else hi
 
 
+def _bits_interval(a: Interval, b: Interval) -> Interval:
+    if math.inf in map(abs, (*a, *b)):
+        return -math.inf, math.inf
+    top = (1 << max(x if x >= 0 else ~x for x in (*a, *b)).bit_length()) - 1
+    return 0 if min(a[0], b[0]) >= 0 else ~top, top
+
+
+def _and_interval(a: Interval, b: Interval) -> Interval:
+    masks = [hi for lo, hi in (a, b) if lo >= 0]
+    return (0, min(masks)) if masks else _bits_interval(a, b)
+
+
 def _select_interval(_: Interval, a: Interval, b: Interval) -> Interval:
     return min(a[0], b[0]), max(a[1], b[1])
 
@@ -141,6 +153,9 @@ _INTERVALS: dict[str, Any] = {
     "min": lambda *xs: (min(x[0] for x in xs), min(x[1] for x in xs)),
     "max": lambda *xs: (max(x[0] for x in xs), max(x[1] for x in xs)),
     "select": _select_interval,
+    "bit_and": _and_interval,
+    "bit_or": _bits_interval,
+    "bit_xor": _bits_interval,
     "wrap": lambda _, lo, hi: (lo[0], hi[0]),
     "eq": lambda a, b: (0, 1),
     "ge": lambda a, b: (0, 1),
@@ -175,6 +190,9 @@ PYTHON_OPS: dict[str, Callable[..., int]] = {
     "and": lambda a, b: int(bool(a and b)),
     "or": lambda a, b: int(bool(a or b)),
     "select": lambda pred, a, b: a if pred else b,
+    "bit_and": operator.and_,
+    "bit_or": operator.or_,
+    "bit_xor": operator.xor,
     "wrap": lambda a, lo, hi: (a - lo) % (hi - lo + 1) + lo,
 }
 
@@ -209,7 +227,13 @@ _MAX_TEXT = 2000  # shared subexpressions can make the text exponentially long
 _INFIX = {
     **{"or": (" | ", 1), "and": (" & ", 1), "sub": (" - ", 3), "mul": ("*", 4), "div": (" // ", 4)},
     **{"mod": (" % ", 4), "eq": (" == ", 2), "ne": (" != ", 2), "lt": (" < ", 2), "le": (" <= ", 2)},
-    **{"gt": (" > ", 2), "ge": (" >= ", 2)},
+    **{
+        "gt": (" > ", 2),
+        "ge": (" >= ", 2),
+        "bit_and": (" & ", 1),
+        "bit_or": (" | ", 1),
+        "bit_xor": (" ^ ", 1),
+    },
 }
 _PREFIX = {"pos": "+", "neg": "-", "not": "~"}
 

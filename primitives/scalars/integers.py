@@ -24,7 +24,15 @@ _RING = ("add", "sub", "mul", "neg", "pos", "invert")
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 LOGIC = ("and", "or", "not")
 # What JAX's operators do to bools.
-_ON_BOOLS = {"add": "or", "mul": "and", "bit_and": "and", "bit_or": "or", "invert": "not", "abs": "pos"}
+_ON_BOOLS = {
+    "add": "or",
+    "mul": "and",
+    "bit_and": "and",
+    "bit_or": "or",
+    "bit_xor": "ne",
+    "invert": "not",
+    "abs": "pos",
+}
 
 
 class Kind(NamedTuple):
@@ -113,13 +121,13 @@ def operate(op: str, operands: Sequence[Integer], kind: Kind) -> Integer | None:
         values = [wrapped(x, kind) for x in values]  # `read` gives -1 outside a table of any type
     if op in COMPARISONS:
         return Integer(al.SIMPLIFY[op](*values), BOOL)
-    if op in ("min", "max"):
+    if op in ("min", "max", *al.BITWISE):
         return Integer(al.SIMPLIFY[op](*values), kind)
     if op == "abs":
         return (
             _overflowing(al.maximum(*values, al.neg(*values), 0), kind) if _is_plain(*values, kind) else None
         )
-    result = _bitwise(op, *values) if op in ("bit_and", "bit_or") else _quotient(op, values, kind)
+    result = _quotient(op, values, kind)
     return None if result is None else _overflowing(result, kind)
 
 
@@ -132,16 +140,6 @@ def _overflowing(x: Int, kind: Kind) -> Integer:
 def _is_plain(x: Int, kind: Kind) -> bool:
     """Whether `x` can be negated and added to with no overflow that would matter."""
     return kind == UNBOUNDED or not is_wide(x)
-
-
-def _bitwise(op: str, a: Int, b: Int) -> Int | None:
-    if isinstance(a, int) and isinstance(b, int):
-        return a & b if op == "bit_and" else a | b
-    if all(0 <= lo <= hi <= 1 for lo, hi in map(bounds, (a, b))):
-        return al.minimum(a, b) if op == "bit_and" else al.maximum(a, b)
-    x, mask = (b, a) if isinstance(a, int) else (a, b)
-    keeps_low_bits = op == "bit_and" and isinstance(mask, int) and 0 <= mask < WIDE and not mask & (mask + 1)
-    return al.mod(x, al.add(mask, 1)) if keeps_low_bits else None
 
 
 def _quotient(op: str, values: Sequence[Int], kind: Kind) -> Int | None:

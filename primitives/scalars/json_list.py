@@ -23,6 +23,7 @@ _OPERATORS: list[tuple[str, int | None]] = [
     *((op, None) for op in ("call", "min_of", "max_of")),
     *((op, 2) for op in ("and", "or", "div", "mod")),
     ("select", 3),
+    *((op, 2) for op in ("bit_and", "bit_or", "bit_xor")),
 ]
 _OPCODES = {op: code for code, (op, _) in enumerate(_OPERATORS)}
 

@@ -28,7 +28,7 @@ from jtile.primitives.types import ScalarType, TensorType
 
 MAX_TERMS = 1000  # operands of an expression, and levels in it
 _constant = fields.integer(-(2**1024), 2**1024)
-_OPERATORS = ("add", "mul", "div", "mod", "min", "max", "ge", "eq", "select", "wrap")
+_OPERATORS = ("add", "mul", "div", "mod", "min", "max", "ge", "eq", "select", "wrap", *al.BITWISE)
 _MALFORMED = (Error, LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
 
 

@@ -1,5 +1,6 @@
 """Elementwise primitives as the CPU back end emits them, against NumPy, XLA and mpmath."""
 
+import dataclasses
 import functools
 import itertools
 import operator
@@ -31,7 +32,13 @@ FLOATS = [*NARROW, np.dtype("float32"), np.dtype("float64")]
 INTEGERS = [np.dtype(f"{sign}int{width}") for sign in ("", "u") for width in (8, 16, 32, 64)]
 DTYPES = [*FLOATS, *INTEGERS, np.dtype(bool)]
 # Scalars, the host's vectors, and a narrower target's.
-MACHINES = [(HOST, 1), (HOST, HOST.lanes), *([(get_target("avx2"), 8)] if HOST.has_avx512 else [])]
+OLD_X86 = dataclasses.replace(HOST, features=frozenset({"avx"}))  # no FMA, and no float16 conversions
+MACHINES = [
+    *[(OLD_X86, 4)] * HOST.is_x86,
+    (HOST, 1),
+    (HOST, HOST.lanes),
+    *([(get_target("avx2"), 8)] if HOST.has_avx512 else []),
+]
 on_each_machine = pytest.mark.parametrize("machine", MACHINES, ids=lambda m: f"{m[0].cpu}-{m[1]}")
 
 

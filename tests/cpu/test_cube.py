@@ -9,6 +9,7 @@ from support import assert_close, f64, padded, poisoned
 
 import jtile as jt
 from jtile.lowering.cpu.machine.target import TARGET_VARIABLE, get_target
+from jtile.lowering.cpu.runtime.handlers import ability_mask
 
 DTYPES = "float32 float16 bfloat16 bfloat16 float8_e4m3fn float64 int8 uint8 int16 int32".split()  # noqa: SIM905
 BATCHES = [((), ()), ((), ()), ((2,), (2,)), ((3,), (1,)), ((1,), (2,)), ((2, 3), (2, 1))]
@@ -76,7 +77,8 @@ def products(a, b, x, w):
 def test_compiles_for_arm(monkeypatch, dtype):
     monkeypatch.setenv(TARGET_VARIABLE, "neon")
     args = (jax.ShapeDtypeStruct(shape, dtype) for shape in ((9, 70), (70, 70), (1, 5, 9, 9), (7, 5, 3, 3)))
-    assert "aarch64" in jax.jit(jt.kernel(products, backend="cpu")).lower(*args).as_text()
+    lowered = jax.jit(jt.kernel(products, backend="cpu")).lower(*args).as_text()
+    assert f"launch = dense<[{ability_mask(get_target('neon'))}," in lowered
 
 
 @pytest.mark.parametrize("target", RUNNABLE)

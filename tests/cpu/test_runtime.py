@@ -140,6 +140,7 @@ def header_struct(name):
     )
 
 
+HEADER = re.sub(r"void \(\*(\w+)\)\(.*?\);", r"void* \1;", HEADER)
 STRUCTS = [x for x in vars(xla_ffi).values() if isinstance(x, type) and x.__module__ == xla_ffi.__name__]
 
 
@@ -155,4 +156,5 @@ def test_struct_offsets_are_those_of_the_header(struct):
 def test_constants_are_those_of_the_header():
     assert f"XLA_FFI_Extension_Metadata = {xla_ffi.METADATA_EXTENSION}," in HEADER
     assert f"XLA_FFI_Error_Code_FAILED_PRECONDITION = {xla_ffi.FAILED_PRECONDITION}," in HEADER
+    assert f"XLA_FFI_ExecutionStage_INSTANTIATE = {xla_ffi.INSTANTIATE}," in HEADER
     assert f"#define XLA_FFI_API_MAJOR {xla_ffi.API_VERSION[0]}\n" in HEADER

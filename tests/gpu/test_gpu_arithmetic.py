@@ -1,11 +1,13 @@
 """Elementwise functions against XLA's on the host, at the values where device code is apt to differ."""
 
 import itertools
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gpu.checks import COMPILES_OFFLINE, assembler_report, lowered_for_cuda, three_checks
 from jax import lax
 from support import f64
 
@@ -54,3 +56,21 @@ def test_edge_values(kernel, dtype):
             expected = function(jnp.asarray(a), jnp.asarray(b))
         tolerance = {"bfloat16": 2e-2, "float32": 1e-5}.get(expected.dtype.name, 0)
         np.testing.assert_allclose(f64(result), f64(expected), tolerance, 1e-30, err_msg=f"function {number}")
+
+
+@pytest.mark.skipif(not COMPILES_OFFLINE, reason="reads the PTX of the CUDA compiler")
+def test_no_product_can_be_fused_into_a_sum():
+    """The max pass and the exp pass each compute the product, and must round it alike."""
+    run = jt.kernel(lambda x: jt.softmax(x * 0.1), backend="gpu")
+    ptx = assembler_report(lowered_for_cuda(run, np.zeros((7, 1111), np.float32)), "PTX")
+    tenth = "0f3DCCCCCD"
+    holders = {tenth, *re.findall(rf"mov\.[bf]32\s+(%\w+), (?:{tenth}|1036831949);", ptx)}
+    uses = [line.split()[0] for line in ptx.splitlines() if holders & set(re.split(r"[\s,;]+", line)[3:])]
+    assert set(uses) - {"mov.b32", "mov.f32"} == {"mul.rn.f32"}
+
+
+def test_a_long_sum_is_accurate():
+    terms = np.full((4096, 32), 0.7, np.float32)
+    with three_checks():
+        total = jt.kernel(lambda x: jt.loop(0, 1, lambda _, s: s + jt.sum(x, 0), x[0]), backend="gpu")(terms)
+    np.testing.assert_allclose(total, 4097 * np.float64(terms[0]), 1e-6)

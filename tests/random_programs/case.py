@@ -17,6 +17,7 @@ from random_programs import model, values
 
 _DTYPES = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16, "f8": ml_dtypes.float8_e5m2}
 DTYPES = {**_DTYPES, "i32": np.int32, "i16": np.int16, "i8": np.int8, "u8": np.uint8, "bool": np.bool_}
+DTYPES |= {"u16": np.uint16, "u32": np.uint32, "i64": np.int64, "u64": np.uint64, "f64": np.float64}
 DTYPES = {name: np.dtype(dtype) for name, dtype in DTYPES.items()}
 _NOISY_RUNS = (0, 1, 2, 5, 15, 45)  # added in turn, until the spread explains a result
 
@@ -43,6 +44,7 @@ class Case:
     source: str
     parameters: dict  # by name: the dtype (`None` for a scalar), and a function that draws a value
     cost_model: dict  # attributes of the CPU's cost model
+    x64: bool = False
 
     def _defined(self, names):
         scope, file = dict(names), f"<random program {self.seed}>"
@@ -74,11 +76,11 @@ class Case:
             initialise(instance)
             vars(instance).update(self.cost_model)
 
-        with mock.patch.object(costs.CpuModel, "__init__", adjusted):
+        with mock.patch.object(costs.CpuModel, "__init__", adjusted), jax.enable_x64(self.x64):
             yield
 
     def _modelled(self, args, **arithmetic):
-        with values.arithmetic(**arithmetic):
+        with values.arithmetic(**arithmetic), jax.enable_x64(self.x64):
             operands = map(as_model_value, args, (dtype for dtype, _ in self.parameters.values()))
             results = self._model(*operands)
             tensors = [x if isinstance(x, values.Tensor) else values.whole(x, np.int32) for x in results]

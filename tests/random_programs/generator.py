@@ -2,6 +2,7 @@
 
 import textwrap
 
+import jax
 import numpy as np
 
 from random_programs import model, operations, values
@@ -17,10 +18,12 @@ def generate(seed, *, smooth=False, without=(), statements=None):
     """A program of about so many `statements`.
 
     A `smooth` one computes in float32 on continuous inputs, with ops that are differentiable almost
-    everywhere. `without` names families to leave out: keys of `OPERATIONS` and `_Generator.STRUCTURES`.
+    everywhere. `without` names families to leave out: keys of `OPERATIONS` and `_Generator.STRUCTURES`,
+    and `"x64"`, which one program in five uses.
     """
-    with values.arithmetic():
-        generator = _Generator(seed, smooth, without)
+    x64 = seed % 5 == 4 and not smooth and "x64" not in without
+    with values.arithmetic(), jax.enable_x64(x64):
+        generator = _Generator(seed, smooth, without, x64)
         generator.statements(statements or generator.between(1, 7))
     return generator.finish(seed)
 
@@ -38,10 +41,11 @@ class _Generator(Writer):
         ("cond", 6),
         ("hints", 7),
         ("read", 5),
+        ("typed_read", 3),
     )
 
-    def __init__(self, seed, smooth, without):
-        super().__init__(seed, smooth)
+    def __init__(self, seed, smooth, without, x64):
+        super().__init__(seed, smooth, x64)
         self.operations = [
             (write, weight * self.one_of(*_FAVOURS))
             for name, (write, weight, differentiable) in OPERATIONS.items()
@@ -58,7 +62,9 @@ class _Generator(Writer):
         self.used.discard(last := self.pick(ranks=(0, 1, 2, 3, 4, 5)))
         results = [name for name in self.tensors if name not in self.used or self.chance(0.1)] or [last]
         if not self.smooth:
-            results += [*self.scalars[-2:], *[f"*{results[-1]}.valid_shape"] * self.chance(0.3)]
+            extents = [f"{results[-1]}.valid_shape[{n}]" for n in range(len(self.shape(results[-1])))]
+            scalars = [*self.scalars[-2:], *extents * self.chance(0.3)]
+            results += [f"jt.full((), {name}, i32)" if self.x64 else name for name in scalars]
         body = textwrap.indent("\n".join([*self.lines, f"return {listed(results)}"]), "    ")
         costs = {"thread_time": self.one_of(0.5, 5.0, 50.0, 500.0), "workers": self.one_of(2, 2, 3, 8)}
         costs["launch_time"] = self.one_of(0.0, 20.0, 1000.0)
@@ -67,7 +73,7 @@ class _Generator(Writer):
         costs["cache_bytes"] = self.one_of(16, 16, 256, 1 << 20)
         if self.chance(0.5):
             costs["private_time"] = _free
-        return Case(seed, source, self.parameters, costs if adjusted else {})
+        return Case(seed, source, self.parameters, costs if adjusted else {}, self.x64)
 
     def statements(self, count):
         for _ in range(count):
@@ -77,12 +83,18 @@ class _Generator(Writer):
             self.let(write(self)) if write in dict(self.operations) else write()
 
     def read(self):
-        source = self.pick(("i32", "i8", "bool")) if not self.smooth and self.chance(0.4) else None
+        source = self.pick(("i32", "bool")) if not self.smooth and self.chance(0.4) else None
         places = source and ", ".join(self.natural(max(size - 1, 0)) for size in self.shape(source))
         extent = f"{(name := self.pick())}.valid_shape[{self.between(0, len(self.shape(name)) - 1)}]"
         self.used.discard(name)
         value = f"jt.read({source}, {places}) % 11" if source else self.one_of(self.scalar, lambda: extent)()
         self.scalars.append(self.let(value, "s", listed=False))
+
+    def typed_read(self):
+        """A scalar from arithmetic that wraps."""
+        if not self.smooth:
+            value = f"jt.read(jt.mod({self.typed_scalar()}.astype(i32), 11))"
+            self.scalars.append(self.let(value, "s", listed=False))
 
     def hints(self):
         sizes = (1, 2, 3, 4, 8, 16, 32)

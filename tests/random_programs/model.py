@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax.dtypes import canonicalize_dtype as canonical
 
 from random_programs.values import (
     BOOL,
@@ -31,6 +32,7 @@ _min, _max = builtins.min, builtins.max
 
 def _operands(operands):
     dtype = functools.reduce(jnp.promote_types, [x.dtype for x in operands if isinstance(x, Tensor)])
+    dtype = canonical(dtype)
     numbers = [wrapped(x) if isinstance(x, int) else x for x in operands]
     return [x.astype(dtype) if isinstance(x, Tensor) else whole(x, dtype) for x in numbers]
 
@@ -108,7 +110,7 @@ def zeros(shape, dtype):
 
 
 def arange(count):
-    return whole(np.arange(count), I32)
+    return whole(np.arange(count), canonical(np.int64))
 
 
 def _window(x, sizes, offsets):
@@ -289,7 +291,7 @@ def triu(x, k):
 
 
 def _wide(x):
-    return F32 if is_float(x.dtype) else I32
+    return x.dtype if x.dtype.itemsize >= 4 else F32 if is_float(x.dtype) else I32
 
 
 def _reduction(fn, dtype=lambda x: x.dtype):
@@ -334,7 +336,7 @@ def _logsumexp(x, axis):
 
 
 def _summed(x):
-    return x.dtype if is_float(x.dtype) else np.dtype(np.uint32) if x.dtype.kind == "u" else I32
+    return x.dtype if is_float(x.dtype) else canonical(np.uint64 if x.dtype.kind == "u" else np.int64)
 
 
 sum = _reduction(lambda x, axis: _total(x.data, axis) if is_float(x.dtype) else x.data.sum(axis), _summed)
@@ -343,8 +345,8 @@ max = _reduction(lambda x, axis: x.data.max(axis, initial=_limits(x.dtype)[0]))
 min = _reduction(lambda x, axis: x.data.min(axis, initial=_limits(x.dtype)[1]))
 any = _reduction(lambda x, axis: x.data.any(axis), lambda x: BOOL)
 all = _reduction(lambda x, axis: x.data.all(axis), lambda x: BOOL)
-argmax = _reduction(_position(np.argmax), lambda x: I32)
-argmin = _reduction(_position(np.argmin), lambda x: I32)
+argmax = _reduction(_position(np.argmax), lambda x: canonical(np.int64))
+argmin = _reduction(_position(np.argmin), lambda x: canonical(np.int64))
 mean = _reduction(lambda x, axis: _mean(x.data, axis))
 var = _reduction(_variance)
 std = _reduction(lambda x, axis: np.sqrt(_variance(x, axis)))
@@ -413,7 +415,7 @@ def sort(x, axis, descending):
 
 
 def argsort(x, axis, descending):
-    return topk(x, x.shape[axis], axis, descending)[1]
+    return topk(x, x.shape[axis], axis, descending)[1].astype(canonical(np.int64))
 
 
 # Indices that are data
@@ -457,7 +459,7 @@ scatter_add = functools.partial(scatter, add=True)
 
 
 def one_hot(x, count):
-    return Tensor(x.data[..., None] == np.arange(count), (*x.shape, count), F32)
+    return Tensor(x.data[..., None] == np.arange(count), (*x.shape, count), canonical(np.float64))
 
 
 # Cube ops

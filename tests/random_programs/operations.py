@@ -43,7 +43,14 @@ _LOGIC_FORMS = [*_calls("logical_and logical_or logical_xor maximum", "{a}, {b}"
 
 def _elementwise(w, forms, dtypes):
     form, a = w.one_of(*forms), w.pick(dtypes, (0, 1, 2, 2, 2, 3, 4)[w.chance(0.9) or not w.tensors :])
-    return form.format(a=a, b="{b}" in form and w.beside(a), s="{s}" in form and w.scalar(1))
+    return form.format(a=a, b="{b}" in form and w.beside(a), s="{s}" in form and _scalar_beside(w, a))
+
+
+def _scalar_beside(w, a):
+    """The model's own scalars have no type, so they take that of `a`."""
+    if not w.smooth and w.chance(0.5):
+        return w.typed_scalar(1)
+    return f"jt.full((), {w.scalar(1)}, {w.type_of(a)})"
 
 
 @operation(16)
@@ -208,7 +215,7 @@ def _reduction(w, name, a, operand="{}", one_axis=False):
 def reduce(w):
     if (name := w.one_of("sum", "sum", "sum", "max", "min", "prod", "mean", "var", "logsumexp")) == "prod":
         return _reduction(w, name, w.pick(FLOATS), "jt.clip({}, -1.25, 1.25)")
-    return _reduction(w, name, w.pick(NUMBERS[:-1] if name in ("sum", "max", "min") else FLOATS))
+    return _reduction(w, name, w.pick(NUMBERS if name in ("sum", "max", "min") else FLOATS))
 
 
 @operation(2, smooth=False)
@@ -239,6 +246,10 @@ def sort(w):
 def _indices(w, shape, size):
     if w.chance(0.3) and not w.smooth:
         return w.shaped(shape, w.dtype(INTEGERS))
+    return _table(w, shape, size)
+
+
+def _table(w, shape, size):
     table = w.table(tuple(shape), -1, size)
     return w.window(table, shape) if w.chance(0.3) else table
 
@@ -249,7 +260,7 @@ def gather(w):
     along = (*shape[:axis], w.between(1, 20), *shape[axis + 1 :])
     name, picks = w.one_of(("take", along[axis : axis + 1]), ("take", (2, 3)), ("take_along_axis", along))
     if w.chance(0.1):
-        return f"{a}[{_indices(w, along[axis : axis + 1], shape[0])}]"
+        return f"{a}[{_table(w, along[axis : axis + 1], shape[0])}]"
     if w.chance(0.1):
         return f"jt.one_hot({_indices(w, shape[:2], 5)}, 5)"
     return f"jt.{name}({a}, {_indices(w, picks, shape[axis])}, {axis}, fill_value={w.between(0, 1)})"
@@ -261,14 +272,19 @@ def scatter(w, dst=None):
     along = (*shape[:axis], w.between(1, 6), *shape[axis + 1 :])
     indices = _indices(w, w.one_of(along, along[axis : axis + 1]), shape[axis])
     name = w.one_of("scatter", "scatter_add")
-    if axis == 0 and len(w.shape(w.let(indices, listed=False))) == 1 and w.chance(0.5):
-        return f"{dst}.at[{indices}].{w.one_of('set', 'add')}({w.shaped(along, w.type_of(dst))})"
+    if axis == 0 and w.chance(0.3):
+        rows = _table(w, along[:1], shape[0])
+        return f"{dst}.at[{rows}].{w.one_of('set', 'add')}({w.shaped(along, w.type_of(dst))})"
     return f"jt.{name}({dst}, {indices}, {w.shaped(along, w.type_of(dst))}, {axis})"
+
+
+def _layout(w, dtype):
+    return "native" if "64" in dtype else w.one_of("native", "nz")
 
 
 def _weights(w, shape, dtype):
     if len(shape) > 1 and math.prod(shape) and w.chance(0.35):
-        return w.array(tuple(shape), dtype, layout=w.one_of("native", "nz"))
+        return w.array(tuple(shape), dtype, layout=_layout(w, dtype))
     return w.shaped(shape, dtype)
 
 
@@ -303,7 +319,8 @@ def online_softmax(w):
 
 @operation(1)
 def pack(w):
-    return f"jt.unpack(jt.pack({w.pick(NUMBERS, (2, 3))}, {w.one_of('native', 'nz')!r}))"
+    a = w.pick(NUMBERS, (2, 3))
+    return f"jt.unpack(jt.pack({a}, {_layout(w, w.type_of(a))!r}))"
 
 
 @operation(2)

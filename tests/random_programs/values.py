@@ -36,7 +36,11 @@ def cast(data, dtype):
         wide = data.astype(np.float64)
         return wide.astype(dtype).astype(np.float64) if _rounding.get()[0] else wide
     if is_float(data.dtype) and dtype != BOOL:
-        data = np.clip(np.nan_to_num(data), np.iinfo(dtype).min, np.iinfo(dtype).max)
+        data, info = np.nan_to_num(data), np.iinfo(dtype)
+        fits = data < float(info.max)
+        return np.where(
+            fits, np.where(fits, np.maximum(data, info.min), 0).astype(dtype), dtype.type(info.max)
+        )
     return data.astype(dtype)
 
 

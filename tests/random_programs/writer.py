@@ -13,7 +13,7 @@ from random_programs import values
 from random_programs.case import DTYPES, MODEL_NAMES, as_model_value
 
 FLOATS = ("f32", "f16", "bf16")
-INTEGERS = ("i32", "i16", "i8", "u8")
+INTEGERS = ("i32", "i16", "i8", "u8", "u16", "u32")
 NUMBERS = (*FLOATS, *INTEGERS)
 ANY = (*NUMBERS, "bool", "f8")
 _SIZES = (1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 9, 12, 16, 17)
@@ -23,8 +23,8 @@ MAX_ELEMENTS = 40_000
 
 
 class Writer:
-    def __init__(self, seed, smooth):
-        self.random, self.smooth = random.Random(seed), smooth
+    def __init__(self, seed, smooth, x64):
+        self.random, self.smooth, self.x64 = random.Random(seed), smooth, x64
         self.large = self.chance(0.35)
         self.names = dict(MODEL_NAMES)  # the model's value of each variable, on some input
         self.lines, self.parameters = [], {}
@@ -54,7 +54,13 @@ class Writer:
             pass
         return shape
 
+    def with_wide(self, names):
+        """In 64-bit mode, the 64-bit types go wherever the 16-bit ones do."""
+        wide = {"f16": "f64", "i16": "i64", "u16": "u64"} if self.x64 else {}
+        return [*names, *(wide[name] for name in names if name in wide)]
+
     def dtype(self, allowed=NUMBERS):
+        allowed = self.with_wide(allowed)
         if self.smooth:
             allowed = [name for name in allowed if name == "f32"] or allowed
         return self.one_of(*allowed) if self.chance(0.5) else allowed[0]
@@ -167,10 +173,32 @@ class Writer:
             return self.one_of(*self.scalars) if self.scalars and self.chance(0.4) else f"({self.natural(8)})"
         forms = ["({a} + {b})", "({a} - {b})", "({a} * {k})", "({a} // {k})", "({a} % {k})", "({a} - {k})"]
         forms += ["jt.minimum({a}, {b})", "jt.maximum({a}, {b})", "jt.cdiv({a}, {k})", "({a} * ({b} % 4))"]
-        forms += ["jt.floor_divide({a}, {b})", "jt.mod({a}, {b})", "jt.where({a} < {k}, {b}, {k})"]
+        forms += [
+            "jt.floor_divide({a}, 2 * {b} + 1)",
+            "jt.mod({a}, {b})",
+            "({a} & {b})",
+            "({a} ^ {k})",
+            "jt.where({a} < {k}, {b}, {k})",
+        ]
         form = self.one_of(*forms)
         second = "{b}" in form and self.scalar(depth - 1)
         return form.format(a=self.scalar(depth - 1), b=second, k=self.one_of(-3, -1, 2, 2, 3, 4, 8))
+
+    def typed_scalar(self, depth=2):
+        """An expression over 0-d arguments of any integer type and size, which the model takes as tensors."""
+        if not depth or self.chance(0.2):
+            kind = DTYPES[self.dtype(INTEGERS[:3] if self.x64 and self.chance(0.5) else INTEGERS)]
+            kind = DTYPES["u32"] if kind == np.uint64 else kind  # beside a signed type it gives a float
+            info = np.iinfo(kind)
+            ends = [0, 1, 7, 100, info.max, info.max - 1, info.max // 2 + 1, info.min, info.min + 1]
+            return self.parameter("k", kind, lambda rng, _: np.array(ends[rng.integers(len(ends))], kind))
+        a, b = self.typed_scalar(depth - 1), self.typed_scalar(depth - 1)
+        names = "add subtract multiply minimum maximum bitwise_and bitwise_or bitwise_xor"
+        forms = [f"jt.{name}({a}, {b})" for name in names.split()]
+        forms += [f"jt.{name}({a}, jt.bitwise_or({b}, 1))" for name in ("floor_divide", "mod")]
+        return self.one_of(
+            *forms, f"jt.invert({a})", f"jt.abs({a})", f"jt.where(jt.less({a}, {b}), {a}, {b})"
+        )
 
     def condition(self):
         if self.indices and self.chance(0.3) and (index := self.one_of(*self.indices)).isidentifier():
@@ -207,9 +235,11 @@ class Writer:
         return name
 
     def cast(self, name, allowed):
-        if self.type_of(name) in allowed:
+        if self.type_of(name) in (self.with_wide(allowed) if len(allowed) > 1 else allowed):
             return name
-        return self.let(f"{name}.astype({self.dtype(allowed)})", listed=False)
+        return self.let(
+            f"{name}.astype({self.dtype(allowed) if len(allowed) > 1 else allowed[0]})", listed=False
+        )
 
     def pick(self, dtypes=ANY, ranks=(1, 2, 2, 2, 3, 4)):
         """A tensor of one of `dtypes` and `ranks`; a new input if there is none."""

@@ -38,8 +38,10 @@ OPS = {
         jt.concatenate([x, y * y], 1)[:, :8] * jt.pad(x, ((0, 0), (1, 2))) + jt.tril(y)[:, :1]
     ),
     "assemble": lambda x, y: jt.assemble(jt.assemble(x * x, y[:2], (1, 2)), y[:3] * x[:3], (2, 0), add=True),
-    "take": lambda x, y: jt.take(x, PICKS, 0, fill_value=jt.sum(y)) ** 2 + jt.sum(jt.take(y, ELEMENTS, 1)),
-    "take_along_axis": lambda x, y: jt.take_along_axis(x * y, ELEMENTS, 1),
+    "take": lambda x, y: (
+        jt.take(x, PICKS, 0, fill_value=jt.sum(y)) ** 2 + jt.sum(jt.take(y, ELEMENTS, 1, fill_value=0))
+    ),
+    "take_along_axis": lambda x, y: jt.take_along_axis(x * y, ELEMENTS, 1, fill_value=0),
     "scatter": lambda x, y: jt.scatter(x, ELEMENTS[:, :5], y * y, 1) * jt.scatter_add(y, PICKS, x, 1),
     "pack": lambda x, y: x.T @ jt.unpack(jt.pack(y)),
 }

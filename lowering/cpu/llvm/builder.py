@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from jtile.lowering.cpu.llvm import emulation
 from jtile.lowering.cpu.llvm.values import (
     I1,
     I32,
@@ -188,6 +189,8 @@ class Builder:
             return x
         if op in ("sext", "trunc") and x.constant is not None:
             return self.constant(type, x.constant)
+        if "half" in (type.element, x.type.element) and self.target.lacks("f16c"):
+            return emulation.widen_half(x) if op == "fpext" else emulation.narrow_to_half(x)
         return self.pure(type, f"{op} {x} to {type}", x.multiple if op in ("sext", "zext") else 1)
 
     def resize(self, x: Value, element: Type, signed: bool = True) -> Value:
@@ -211,6 +214,8 @@ class Builder:
     def intrinsic(self, name: str, *operands: Operand) -> Value:
         """A pure intrinsic whose operands and result share a type, such as `fma`, `smax` or `floor`."""
         args = self.unify(*operands)
+        if name == "fma" and self.target.lacks("fma"):
+            return emulation.fma(*args)
         return self.call(f"llvm.{name}.{args[0].type.suffix}", args[0].type, *args, pure=True)
 
     # Lanes

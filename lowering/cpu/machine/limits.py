@@ -57,7 +57,7 @@ def flop_rate(bf16_dot: bool = False) -> float:
         def multiply_add(total: Value) -> Value:
             if bf16_dot:
                 return b.call("llvm.x86.avx512bf16.dpbf16ps.512", _VECTOR, total, *[b.bitcast(x, BF16)] * 2)
-            return b.intrinsic("fma", x, x, total)
+            return b.intrinsic("fmuladd", x, x, total)
 
         return b.loop(0, _TRIPS, lambda _, *totals: [multiply_add(total) for total in totals], sums)
 

@@ -15,7 +15,6 @@ from jtile.primitives.errors import ArgumentError
 TARGET_VARIABLE = "JTILE_CPU_TARGET"
 _AVX2 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "popcnt")
 _AVX512 = (*_AVX2, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
-_ESSENTIAL = ("avx", "f16c", "fma")  # without these LLVM would call a math library, which kernels do not have
 # The features that only some kernels can use, each with a text that is in the LLVM IR of those that can.
 _OCCASIONAL = {"avx512bf16": ("bfloat",), "avx512vbmi": ("x i8>",), "avx512vnni": ("vpdpbusd", "pmadd")}
 # All that machine code can need. Stored code names these by position, so new ones go at the end.
@@ -75,13 +74,8 @@ class Target:
     def abilities(self) -> frozenset[str]:
         return self.features | {self.architecture, self.system}
 
-    @property
-    def obstacle(self) -> str | None:
-        """Why there can be no native kernels for this CPU."""
-        missing = [name for name in _ESSENTIAL if self.is_x86 and name not in self.features]
-        return (
-            f"native kernels need a CPU with {', '.join(missing)}, which this one lacks" if missing else None
-        )
+    def lacks(self, x86_feature: str) -> bool:
+        return self.is_x86 and x86_feature not in self.features
 
     def for_module(self, text: str) -> Target:
         """This target without the features that a module cannot use, so that its code runs more widely."""

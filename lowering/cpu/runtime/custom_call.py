@@ -23,7 +23,6 @@ from jtile.lowering.cpu.machine.target import Target, get_target
 from jtile.lowering.cpu.runtime import machine_code
 from jtile.lowering.cpu.runtime import xla_ffi as ffi
 from jtile.lowering.cpu.runtime.handlers import ALIGNMENT, HUGE_PAGE, ability_mask, runtime_module
-from jtile.primitives.errors import UnsupportedError
 
 # Stored programs name this target: change its number when the attributes or the kernel ABI change.
 FFI_TARGET = "jtile_cpu_kernel_v2"
@@ -49,8 +48,6 @@ def native_call(
     """
     if not out_types:
         return []
-    if target.obstacle:
-        raise UnsupportedError(f"{target.obstacle}; use the back end 'xla', or Pallas's interpreter")
     target = target.for_module(module_text)
     code, functions = machine_code.image(module_text, target)
     scratch_bytes += -scratch_bytes % ALIGNMENT

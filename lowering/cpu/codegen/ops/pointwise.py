@@ -47,6 +47,13 @@ def stretch(context: Context, x: Tile, shape: Shape, box: Box) -> Tile:
     return x if x.shape == shape else x.broadcast(shape, box)
 
 
+def broadcast_to(context: Context, x: Tile, shape: Shape) -> Tile:
+    """As in NumPy, of a whole array."""
+    return stretch(
+        context, x.transpose([*[None] * (len(shape) - len(x.shape)), *range(len(x.shape))]), shape, shape
+    )
+
+
 def elementwise(
     context: Context,
     function: Callable[..., Value],

@@ -192,6 +192,7 @@ RULES: dict[str, Rule] = {
     "iota": lambda emitter, step: pointwise.arange(emitter, step.shape, step.params["dimension"], step.dtype),
     "empty": lambda emitter, step: pointwise.constant(emitter, 0, step.dtype).broadcast(step.shape),
     "broadcast_in_dim": _broadcast_in_dim,
+    "broadcast_to": lambda emitter, step, x: pointwise.broadcast_to(emitter, x, step.shape),
     "reshape": _reshape,
     "squeeze": _reshape,
     "tile": _tile,

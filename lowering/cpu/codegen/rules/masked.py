@@ -14,7 +14,7 @@ from jtile.lowering.cpu.codegen.blocks import padding_of
 from jtile.lowering.cpu.codegen.emitter import Emitter, Rule
 from jtile.lowering.cpu.codegen.nests import materialise, store
 from jtile.lowering.cpu.codegen.ops.indexing import Lookup, scatter
-from jtile.lowering.cpu.codegen.ops.pointwise import apply, as_index, constant, convert, stretch
+from jtile.lowering.cpu.codegen.ops.pointwise import apply, as_index, broadcast_to, constant, convert
 from jtile.lowering.cpu.codegen.program import Step
 from jtile.lowering.cpu.codegen.rules.refs import transformed
 from jtile.lowering.cpu.codegen.tiles import Memory, Tile
@@ -65,12 +65,6 @@ def _locate(emitter: Emitter, ref: Any, transforms: Sequence[Any], clip: bool) -
     return _Window(emitter, ref, [pl.ds(0, size) for size in ref.shape] if last is None else last)
 
 
-def _spread(emitter: Emitter, x: Tile, shape: tuple[int, ...]) -> Tile:
-    return stretch(
-        emitter, x.transpose([*[None] * (len(shape) - len(x.shape)), *range(len(x.shape))]), shape, shape
-    )
-
-
 def _read(emitter: Emitter, step: Step, place: _Window | Lookup) -> Tile:
     if isinstance(place, Lookup):
         return place
@@ -84,7 +78,9 @@ def _read(emitter: Emitter, step: Step, place: _Window | Lookup) -> Tile:
 
 
 def _choose(emitter: Emitter, mask: Tile, chosen: Tile, other: Tile) -> Tile:
-    mask, other = (_spread(emitter, x, chosen.shape) for x in (mask, convert(emitter, other, chosen.dtype)))
+    mask, other = (
+        broadcast_to(emitter, x, chosen.shape) for x in (mask, convert(emitter, other, chosen.dtype))
+    )
     return apply(emitter, "select_n", mask, other, chosen)
 
 
@@ -101,7 +97,7 @@ def _swap(emitter: Emitter, step: Step, *operands: Tile) -> Tile:
         old = _read(emitter, step, _locate(emitter, ref, transforms, clip=True))
         old = materialise(emitter, old if mask is None else _choose(emitter, mask, old, value))
     place = _locate(emitter, ref, transforms, clip=False)
-    mask = None if mask is None else _spread(emitter, mask, value.shape)
+    mask = None if mask is None else broadcast_to(emitter, mask, value.shape)
     if isinstance(place, _Window):
         new = place.part_of(value)
         if mask is not None:
