@@ -13,6 +13,7 @@ from jtile.lowering.cpu.machine.costs import CpuModel
 from jtile.lowering.evaluate import Evaluator
 from jtile.lowering.gpu import support as gpu
 from jtile.lowering.pallas.launches import Launcher, interpreted
+from jtile.lowering.passes.long_products import XLA_CHUNK
 from jtile.lowering.pipeline import stages
 from jtile.lowering.tiling.model import CostModel
 from jtile.primitives.errors import ArgumentError, UnsupportedError
@@ -25,9 +26,13 @@ class Backend(NamedTuple):
     platform: str | None = None  # the only one that it runs on
 
 
+class _InterpretedModel(CpuModel):
+    product_chunk = XLA_CHUNK
+
+
 _BACKENDS = {
     "cpu": Backend(CpuModel, lambda: Launcher(native_kernel), "cpu"),
-    "interpret": Backend(CpuModel, lambda: Launcher(interpreted)),
+    "interpret": Backend(_InterpretedModel, lambda: Launcher(interpreted)),
     "gpu": Backend(lambda: gpu.model(strict=True), gpu.launcher, "cuda"),
     "xla": Backend(lambda: None, Evaluator),
 }

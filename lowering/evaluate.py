@@ -98,7 +98,8 @@ class Evaluator:
             lax.mul(lax.convert_element_type(self.known[atom], np.float32), np.float32(factor))
             for atom, factor in terms.items()
         )
-        rough = functools.reduce(lax.add, parts, np.float32(constant))
+        start: Any = np.float32(constant)
+        rough = functools.reduce(lax.add, parts, start)
         sign = lax.select(lax.lt(rough, np.float32(0)), as_int64(-1), as_int64(1))
         return lax.select(lax.lt(lax.abs(rough), np.float32(2.0**62)), self.known[difference], sign)
 

@@ -9,7 +9,7 @@ from jtile.lowering.passes.atomics import share_atomically
 from jtile.lowering.passes.cover import skip_covered_init
 from jtile.lowering.passes.gradient_rules import drop_gradient_rules
 from jtile.lowering.passes.in_place import protect_buffers
-from jtile.lowering.passes.long_products import chunk_long_products
+from jtile.lowering.passes.long_products import XLA_CHUNK, chunk_long_products
 from jtile.lowering.passes.lookahead import look_ahead
 from jtile.lowering.passes.parallel import mark_parallel_loops
 from jtile.lowering.passes.paths import specialise_paths
@@ -22,14 +22,13 @@ from jtile.lowering.tiling.model import CostModel
 from jtile.primitives.ir import Region
 
 Pass = Callable[[Region], Region]
-_XLA_CHUNK = 4096  # XLA may add up a product's terms one by one, with no vector of partial sums
 
 
 def passes(model: CostModel | None, name: str) -> list[tuple[str, Pass]]:
     """The passes for a target's cost model. The reference back end has none, and needs few of them."""
     meaning: list[tuple[str, Pass]] = [("variants", expand_variants)]
     if model is None:
-        return [*meaning, ("long products", functools.partial(chunk_long_products, chunk=_XLA_CHUNK))]
+        return [*meaning, ("long products", functools.partial(chunk_long_products, chunk=XLA_CHUNK))]
     specialising: list[tuple[str, Pass]] = [
         ("ranks", unroll),
         ("lookahead", functools.partial(look_ahead, most_bytes=model.prefetch_bytes)),
@@ -48,7 +47,7 @@ def passes(model: CostModel | None, name: str) -> list[tuple[str, Pass]]:
         ),
         ("tile", functools.partial(form_launches, model=model, name=name)),
         ("block", functools.partial(block_for_cache, model=model)),
-        ("long products", chunk_long_products),
+        ("long products", functools.partial(chunk_long_products, chunk=model.product_chunk)),
         ("simplify tiles", simplify),
         *(specialising if model.specialises else ()),
         ("in place", protect_buffers),

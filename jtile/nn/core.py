@@ -141,7 +141,7 @@ def attend(queries: Queries, branch: Branch, *, keep_scores: bool = False) -> At
         _, end = branch.span(tile.sequence, tile.last_position)
         outgrown = (tile.count > 0) & (end > source.capacity) if queries.decoding else None
         state, kept, lost = fold(tile, branch, step, (init, results.scores, outgrown))
-        if queries.decoding:
+        if results.lost is not None:
             lost = tile.store(results.lost, jt.full((tile.tokens, 1), lost), tile.part)
         out = tile.store(results.out, state.result(), tile.part)
         return Attended(out, tile.store(results.logsumexp, state.logsumexp(), tile.part), kept, lost)

@@ -80,7 +80,7 @@ def _forward(problem: _Problem) -> tuple[jt.Tensor, _Forward]:
     branches = compressed, selected, core.attend(queries, problem.window())
 
     gates = [queries.present(problem.gate(n).astype(accumulator(q))) for n in range(3)]
-    out = sum(gate * branch.out for gate, branch in zip(gates, branches))
+    out: Any = sum(gate * branch.out for gate, branch in zip(gates, branches))
     return jt.astype(core.spoiled(out, queries, *branches), q.dtype), _Forward(branches, chosen)
 
 

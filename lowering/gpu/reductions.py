@@ -70,7 +70,8 @@ def reduce_into(
             return _COMBINE[kind](total, ix.choose(inside, x.data.at(as_index(place | along)), start))
 
         def take_with_care(along: dict[int, Any], inside: Any, carry: Any) -> Any:
-            return _compensated_add(*carry, ix.choose(inside, x.data.at(as_index(place | along)), start))
+            total, lost = carry
+            return _compensated_add(total, lost, ix.choose(inside, x.data.at(as_index(place | along)), start))
 
         if kind == "sum" and is_float(dtype) and math.prod(reduced.values()) > _SHORT_SUM * inner.stop:
             total, _ = block.walk(inner, reduced, x.box, take_with_care, (vector.full(start),) * 2)

@@ -24,19 +24,20 @@ from jtile.primitives.scalars.expr import Int
 from jtile.primitives.tensor import Tensor
 from jtile.primitives.types import along, replaced
 
-_LONG = 1 << 14
+LONG = 1 << 14
+XLA_CHUNK = 4096  # XLA may add up a product's terms one by one, with no vector of partial sums
 _MOST_CHUNKS = 256  # in one loop; more are summed in nested loops
 _ALIGNMENT = 256  # of a chunk's start, which suits packed layouts and a GPU's copies
 
 
-def chunk_long_products(program: Region, chunk: int = _LONG) -> Region:
+def chunk_long_products(program: Region, chunk: int) -> Region:
     products = {eqn for eqn in program.walk() if _is_long(eqn)}
     return _Chunker(products, chunk).run(program) if products else program
 
 
 def _is_long(eqn: Eqn) -> bool:
     is_float32 = eqn.primitive is matmul_p and eqn.outvars[0].aval.dtype == np.float32
-    return is_float32 and eqn.invars[0].aval.shape[-1] > _LONG
+    return is_float32 and eqn.invars[0].aval.shape[-1] > LONG
 
 
 class _Chunker(Rewriter):

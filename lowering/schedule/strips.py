@@ -178,7 +178,8 @@ class _Cutter(Rewriter):
         }
 
         def strip(number: Int, *buffers: Var) -> list[Var]:
-            first, parts = al.mul(number, plan.rows), {}
+            first = al.mul(number, plan.rows)
+            parts: dict[Var, Var] = {}
             for eqn in plan.eqns:
                 with at_line(eqn.line), using_hints(eqn.hints):
                     parts.update(zip(eqn.outvars, self._strip_of(eqn, plan, first, parts, types)))

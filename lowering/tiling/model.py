@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from jtile.lowering.passes.long_products import LONG
 from jtile.lowering.tiling.problem import TileProblem, is_tileable
 from jtile.lowering.tiling.split import partial_p, tile_op
 from jtile.primitives.control.cond import cond_p
@@ -37,6 +38,7 @@ class CostModel(abc.ABC):
     prefetch_bytes = 0  # the largest window that is worth fetching a trip early
     merge_cap: float = math.inf  # the most that a kernel merged from cube and vector groups may cost
     atomic_types: frozenset[Any] = frozenset()  # the dtypes to which workers can add at once
+    product_chunk = LONG  # how much of a very long K one matmul may sum
     specialises: bool = True  # whether unrolling and paths pay for the code that they add
 
     @abc.abstractmethod

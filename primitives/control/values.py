@@ -61,7 +61,7 @@ def _promoted_scalar(var: Var, other: Var) -> Var:
     assert kind.dtype is not None
     if any(x.aval.weak and _overflows(x, kind.dtype) for x in (var, other)):  # such as -1 beside a uint8
         kind = promoted(Kind(default_int()), kind)
-    if kind == own or is_float(kind.dtype):
+    if kind == own or kind.dtype is None or is_float(kind.dtype):
         return var
     return scalar_p(expr=wrapped(var.aval.expr, kind), dtype=kind.dtype, weak=kind.weak)
 

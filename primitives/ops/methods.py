@@ -76,4 +76,4 @@ for _name in (*_TENSOR_METHODS, "valid_shape", "__iter__"):
     setattr(Packed, _name, _of_unpacked(_name))
 for _name in ("__neg__", "__abs__", "__invert__", "astype"):
     setattr(Scalar, _name, _TENSOR_METHODS[_name])
-Scalar.__pos__ = lambda x: x if (same := scalar.apply("pos", x)) is None else same  # type: ignore[attr-defined]
+Scalar.__pos__ = lambda x: x if (same := scalar.apply("pos", x)) is None else same  # type: ignore[operator]

@@ -251,7 +251,7 @@ def bitwise(op: str, a: Int, b: Int) -> Int:
     if isinstance(a, int):
         return PYTHON_OPS[op](a, b)
     if all(0 <= lo <= hi <= 1 for lo, hi in map(bounds, (a, b))):
-        return {"bit_and": minimum, "bit_or": maximum, "bit_xor": SIMPLIFY["ne"]}[op](a, b)
+        return SIMPLIFY[{"bit_and": "min", "bit_or": "max", "bit_xor": "ne"}[op]](a, b)
     if op == "bit_and" and isinstance(b, int) and 0 <= b < 2**57 and not b & (b + 1):
         return mod(a, b + 1)
     return settled(Expr(op, a, b))

@@ -124,9 +124,8 @@ def operate(op: str, operands: Sequence[Integer], kind: Kind) -> Integer | None:
     if op in ("min", "max", *al.BITWISE):
         return Integer(al.SIMPLIFY[op](*values), kind)
     if op == "abs":
-        return (
-            _overflowing(al.maximum(*values, al.neg(*values), 0), kind) if _is_plain(*values, kind) else None
-        )
+        (x,) = values
+        return _overflowing(al.maximum(x, al.neg(x), 0), kind) if _is_plain(x, kind) else None
     result = _quotient(op, values, kind)
     return None if result is None else _overflowing(result, kind)
 

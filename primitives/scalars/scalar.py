@@ -154,8 +154,8 @@ def integer_of(x: Any) -> Integer:
     if isinstance(x, bool | np.bool_):
         return Integer(int(x), BOOL)
     if isinstance(x, np.integer):
-        kind = Kind(jax.dtypes.canonicalize_dtype(x.dtype))
-        if kind.dtype == x.dtype or fits(int(x), kind.dtype):
+        kind = Kind(dtype := jax.dtypes.canonicalize_dtype(x.dtype))
+        if dtype == x.dtype or fits(int(x), dtype):
             return Integer(wrapped(int(x), kind), kind)
     return Integer(int(x))
 

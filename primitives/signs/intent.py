@@ -36,7 +36,12 @@ class Intent:
         self._scalars: dict[Any, Any] = {}
         self._elements: dict[tuple[Var, Index], Int] = {}
         self._names = (f"element{number}" for number in itertools.count())
-        self._ops = {**al.SIMPLIFY, "symbol": self._symbol, "select": _select, "wrap": _unwrapped}
+        self._ops: dict[str, Any] = {
+            **al.SIMPLIFY,
+            "symbol": self._symbol,
+            "select": _select,
+            "wrap": _unwrapped,
+        }
 
     def scalar(self, x: Int) -> Int:
         return fold(x, self._ops, self._scalars)

@@ -13,9 +13,9 @@ from jtile.primitives.types import ScalarType
 
 
 class Use(NamedTuple):
-    """An `index`, a scalar or a tensor, that places `result`."""
+    """An index, a scalar or a tensor, that places `result`."""
 
-    index: Int | Var
+    value: Int | Var
     result: Var
     message: str  # for the error, if it may be negative
     scope: Scope

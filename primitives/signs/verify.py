@@ -11,7 +11,7 @@ from jtile.primitives.scalars import algebra as al
 from jtile.primitives.scalars.expr import Expr, Int, Symbol, bounds, fold, postorder, symbols_of
 from jtile.primitives.scalars.facts import Facts
 from jtile.primitives.signs.intent import Index, Intent
-from jtile.primitives.signs.records import Records, Use, records
+from jtile.primitives.signs.records import Records, Source, Use, records
 
 _MAX_CASES = 5  # conditions that one proof may take apart
 _MAX_STEPS = 64  # ops between an index and the `where` or `cond` that guards it
@@ -31,7 +31,8 @@ def verify_signs() -> None:
 
 
 def _makers(noted: Records) -> dict[Any, Eqn]:
-    scopes = {outer for record in (*noted.uses, *noted.sources) for outer in record.scope.chain}
+    records: list[Use | Source] = [*noted.uses, *noted.sources]
+    scopes = {outer for record in records for outer in record.scope.chain}
     bodies: list[Scope | Any] = [*scopes, *(guard.test for guard in noted.guards.values())]
     return {item: eqn for body in bodies for eqn in body.eqns for item in (*eqn.outvars, *eqn.binds)}
 
@@ -59,8 +60,9 @@ def is_harmless(x: Int, intent: Intent, facts: Facts) -> bool:
 
 def never_negative(x: Int, facts: Facts, window: int = 0, cases: int = 0) -> bool:
     """Whether `x` is at least 0, or else a -1 chosen as a marker, or puts a whole `window` below 0."""
-    for counter in (symbol for symbol in symbols_of(x) if symbol.limit is not None):
-        facts = facts.assuming(al.gt(counter.limit, counter))
+    for counter in symbols_of(x):
+        if counter.limit is not None:
+            facts = facts.assuming(al.gt(counter.limit, counter))
     if facts.le(0, x) or (cases and x == -1) or (window and (bounds(x)[1] < 0 or al.divisor(x) >= window)):
         return True
     if cases == _MAX_CASES or (test := _first_test(x)) is None:
@@ -96,12 +98,12 @@ class _Judge:
     def __init__(self, use: Use, intent: Intent) -> None:
         self.use, self.intent, self.steps = use, intent, _MAX_STEPS
         self.place = intent.anywhere(use.result.aval.shape)
-        if not isinstance(use.index, Var):
-            self.index = intent.scalar(use.index)
-        elif use.index.aval.ndim == len(self.place):
-            self.index = intent.element(use.index, self.place)
+        if not isinstance(use.value, Var):
+            self.index = intent.scalar(use.value)
+        elif use.value.aval.ndim == len(self.place):
+            self.index = intent.element(use.value, self.place)
         else:
-            self.index = intent.element(use.index, intent.anywhere(use.index.aval.shape))
+            self.index = intent.element(use.value, intent.anywhere(use.value.aval.shape))
 
     def accepts(self, facts: Facts) -> bool:
         return self._guarded(self.use.result, self.place, self.use.scope.eqns, self.use.scope.results, facts)

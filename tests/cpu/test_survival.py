@@ -77,6 +77,8 @@ def test_a_cpu_with_hidden_features(cpu, monkeypatch):
     monkeypatch.delenv("JTILE_CPU_TARGET", raising=False)
     command = [QEMU, "-cpu", cpu, sys.executable, "-c", ON_ANOTHER_CPU]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    if "jaxlib was built using" in done.stderr:
+        pytest.skip("this JAX refuses the CPU itself")
     assert (done.returncode, done.stdout.strip()) == (0, "True"), done.stderr[-2000:]
 
 

@@ -1,3 +1,4 @@
+import jax
 import pytest
 from gpu.checks import three_checks
 from random_programs import generate
@@ -16,6 +17,6 @@ def test_random_program(seed, monkeypatch):
         monkeypatch.setattr(costs.HopperModel, "thread_time", 10.0)
         monkeypatch.setattr(scratch, "SHARED_WORDS", 64)
     case = generate(seed)
-    with three_checks("auto"):
+    with three_checks("auto"), jax.enable_x64(case.x64):
         for trial in range(2):
             case.verify(args := case.inputs(trial), jt.kernel(case.function)(*args))

@@ -11,7 +11,12 @@ def fma(x: Value, y: Value, z: Value) -> Value:
     if x.type.bits == 32:
         x, y, z = (b.cast("fpext", v, F64) for v in (x, y, z))
         return b.cast("fptrunc", x * y + z, F32)
-    scale = b.select(b.compare(">", b.intrinsic("fabs", x * y), 2.0**900), b.constant(x.type, 2.0**-200), 1)
+    size = b.intrinsic("fabs", x * y)  # scaled, so that the parts of it neither overflow nor underflow
+    tiny = b.compare("<", size + b.intrinsic("fabs", z), 2.0**-800) & b.compare(
+        "<", b.intrinsic("fabs", y), 2.0**700
+    )
+    scale = b.select(tiny, b.constant(x.type, 2.0**200), 1)
+    scale = b.select(b.compare(">", size, 2.0**900), b.constant(x.type, 2.0**-200), scale)
     return _fused(x, y * scale, z * scale) / scale
 
 

@@ -103,7 +103,7 @@ def _register() -> None:
         return jax.ffi.pycapsule(c_void_p(address))
 
     type_id = capsule(_runtime["type_id"])
-    code_type = {"type_id": type_id, "type_info": capsule(ctypes.addressof(_CODE_TYPE))}
+    code_type: Any = {"type_id": type_id, "type_info": capsule(ctypes.addressof(_CODE_TYPE))}
     jax.ffi.register_ffi_type(f"{FFI_TARGET}_code", code_type, platform="cpu")
     stages = {stage: capsule(_runtime[stage]) for stage in _STAGES}
     jax.ffi.register_ffi_target(FFI_TARGET, stages, platform="cpu")

@@ -31,8 +31,9 @@ class _Window:
         self.skipped: list[Int] = []
         firsts, sizes, steps, box = [], [], [], []
         for index, length in zip(indices, ref.shape):
+            part: Any = index  # Pallas's types know nothing of tiles
             start, size, step = (
-                (index.start, index.size, index.stride) if isinstance(index, pl.Slice) else (index, 1, 1)
+                (part.start, part.size, part.stride) if isinstance(index, pl.Slice) else (part, 1, 1)
             )
             if isinstance(size, Tile):
                 raise UnsupportedError("the CPU back end needs the size of a `pl.ds` to be a constant")
