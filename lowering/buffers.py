@@ -8,8 +8,12 @@ from collections.abc import Sequence
 from jtile.primitives.control.cond import cond_p
 from jtile.primitives.control.loop import loop_p
 from jtile.primitives.control.while_loop import while_p
-from jtile.primitives.ir import Eqn, Region, Var
+from jtile.primitives.ir import Eqn, Op, Region, Var
+from jtile.primitives.ops.gather import scatter_p
 from jtile.primitives.ops.windows import assemble_p
+
+# `scatter_p`, in the memory of its first operand. Only the scheduling passes make it.
+scatter_into_p = Op("scatter_into", scatter_p.infer, scatter_p.compute)
 
 _overwritten: weakref.WeakKeyDictionary[Region, frozenset[Var]] = weakref.WeakKeyDictionary()
 
@@ -36,7 +40,7 @@ def overwrites(eqn: Eqn) -> frozenset[Var]:
 
 def updates(eqn: Eqn) -> dict[int, Var]:
     """For each result of `eqn` that is an earlier value assembled into, that value."""
-    if eqn.primitive is assemble_p:
+    if eqn.primitive in (assemble_p, scatter_into_p):
         return {0: eqn.invars[0]}
     if eqn.primitive in (loop_p, while_p):
         written = overwritten(eqn.params["body"])

@@ -53,3 +53,11 @@ def grid_axes(launch: Eqn) -> list[GridAxis]:
         region = loop.params["body"]
         carries = region.invars[1:]
     return axes
+
+
+def loop_nest(loop: Eqn) -> list[Eqn]:
+    """An independent loop, and those that do all its work, outermost first."""
+    nest = [loop]
+    while inner := sole_loop(nest[-1].params["body"], nest[-1].params["body"].invars[1:]):
+        nest.append(inner)
+    return nest

@@ -15,6 +15,7 @@ from jtile.lowering.passes.parallel import mark_parallel_loops
 from jtile.lowering.passes.paths import specialise_paths
 from jtile.lowering.passes.ranks import expand_variants, unroll
 from jtile.lowering.passes.simplify import simplify
+from jtile.lowering.schedule.scatters import schedule_scatters
 from jtile.lowering.schedule.strips import cut_into_strips
 from jtile.lowering.tiling.blocking import block_for_cache
 from jtile.lowering.tiling.launches import form_launches
@@ -38,6 +39,7 @@ def passes(model: CostModel | None, name: str) -> list[tuple[str, Pass]]:
         *meaning,
         ("simplify", simplify),
         ("strips", functools.partial(cut_into_strips, workers=model.workers)),
+        ("scatters", functools.partial(schedule_scatters, model=model)),
         ("parallel", mark_parallel_loops),
         ("cover", skip_covered_init),
         *(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 from jtile.primitives.errors import at_line
 from jtile.primitives.hints import using_hints
@@ -27,6 +27,11 @@ class Rewriter:
         self.vars: dict[Var, Var] = {}
         self.symbols: dict[Symbol, Int] = {}
         self._ints: dict[Expr, Int] = {}
+
+    def going_on_from(self, other: Rewriter) -> Self:
+        """This rewriter, knowing all that `other` has met."""
+        self.vars, self.symbols, self._ints = dict(other.vars), dict(other.symbols), dict(other._ints)
+        return self
 
     def run(self, program: Region) -> Region:
         with new_program() as scope:

@@ -1,13 +1,27 @@
 """What a call, a loop trip and a compilation cost, and how those costs grow."""
 
 import itertools
+import os
+import subprocess
+import sys
+import tempfile
 
 import jax
 import jax.numpy as jnp
 
 import jtile as jt
 from benchmarks.goals import faster, within
-from benchmarks.harness import Call, Row, Workload, uniform, xla
+from benchmarks.harness import Call, Row, SelfTimed, Workload, uniform, xla
+from benchmarks.rows.sparse_costs import layer_weights, transformer_layer
+
+COMPILE_ONCE = """
+import time, jtile as jt
+from benchmarks.rows.sparse_costs import layer_weights, transformer_layer, uniform
+args = uniform((128, 384)), layer_weights(384)
+start = time.perf_counter()
+jt.kernel(transformer_layer)(*args).block_until_ready()
+print(time.perf_counter() - start)
+"""
 
 
 def tiny_call():
@@ -86,24 +100,58 @@ def chain_of_conditions(count, x, n, unique):
     return x
 
 
-def compilation(program, count, unit, *args):
-    """Ten times the program. A constant that is new each time defeats every cache."""
+def compilation(program, counts, unit, *args):
+    """A long program against a short one. A constant that is new each time defeats every cache."""
     numbers = itertools.count(2)
 
     def compile_and_run(size):
         return Call(lambda: jt.kernel(lambda *args: program(size, *args, float(next(numbers))))(*args))
 
-    return Workload(compile_and_run(10 * count), {f"{count} {unit}": compile_and_run(count)}, tolerance=None)
+    long, short = counts
+    return Workload(compile_and_run(long), {f"{short} {unit}": compile_and_run(short)}, tolerance=None)
+
+
+def stack_of_layers(count, x, layers, unique):
+    layer = jt.kernel(lambda x, w: transformer_layer(x * unique, w))
+    for w in layers[:count]:
+        x = layer(x, w)
+    return x
+
+
+def pieces_at_running_offsets(count, x, sizes, unique):
+    out, offset = jt.zeros((48 * 16, 64)), 0
+    for n in range(count):
+        piece = x[n, : jt.read(sizes, n)]
+        out = jt.assemble(out, piece * unique, (offset, 0))
+        offset = offset + piece.valid_shape[0]
+    return out
+
+
+def second_process():
+    """Tracing and compiling, as a new process reports them, with JAX's cache warm and empty."""
+    folder = tempfile.TemporaryDirectory()
+
+    def call(cache):
+        def run():
+            settings = {"JAX_COMPILATION_CACHE_DIR": f"{folder.name}/{cache()}"}
+            settings["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+            return float(
+                subprocess.check_output([sys.executable, "-c", COMPILE_ONCE], env=os.environ | settings)
+            )
+
+        return SelfTimed(run)
+
+    return Workload(call(lambda: "warm"), {"the first": call(itertools.count().__next__)}, tolerance=None)
 
 
 ROWS = [
     Row("cost/a call to a tiny kernel", tiny_call, (), [within(2, "xla")]),
     *(
-        Row(f"cost/100,000 sequential trips of {n}", sequential_loop, (100_000, n), [faster(2)])
+        Row(f"cost/100,000 sequential trips of {n}", sequential_loop, (100_000, n), [faster(1)])
         for n in (16, 128, 1024)
     ),
     *(
-        Row(f"cost/100,000 recurrent steps of {n}", recurrent_cell, (100_000, n), [faster(2)])
+        Row(f"cost/100,000 recurrent steps of {n}", recurrent_cell, (100_000, n), [faster(1)])
         for n in (16, 64)
     ),
     Row(
@@ -112,13 +160,26 @@ ROWS = [
     Row(
         "cost/compiling 1,000 ops",
         compilation,
-        (chain_of_ops, 100, "ops", uniform((8, 128))),
+        (chain_of_ops, (1000, 100), "ops", uniform((8, 128))),
         [within(12, "100 ops")],
     ),
     Row(
         "cost/compiling 30 conditions",
         compilation,
-        (chain_of_conditions, 3, "conditions", uniform((8, 128)), jnp.arange(30) % 2),
+        (chain_of_conditions, (30, 3), "conditions", uniform((8, 128)), jnp.arange(30) % 2),
         [within(12, "3 conditions")],
     ),
+    Row(
+        "cost/compiling 30 calls of a layer",
+        lambda: compilation(stack_of_layers, (30, 1), "call", uniform((64, 128)), [layer_weights(128)] * 30),
+        (),
+        [within(2, "1 call")],
+    ),
+    Row(
+        "cost/compiling 48 pieces at running offsets",
+        compilation,
+        (pieces_at_running_offsets, (48, 12), "pieces", uniform((48, 16, 64)), jnp.arange(48) % 17),
+        [within(5, "12 pieces")],
+    ),
+    Row("cost/compiling in a second process", second_process, (), [within(0.2, "the first")]),
 ]

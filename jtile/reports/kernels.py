@@ -27,11 +27,15 @@ class KernelReport:
     backend: str
     grid: tuple[int | str, ...]  # text where a size is known only at run time
     tiles: tuple[int, ...]
-    threaded: bool
+    threads: int  # the most workers that share its grid
     groups: tuple[tuple[str, ...], ...]  # its ops, by the group that they came from
     lines: tuple[Line, ...]
     after: tuple[str, ...]  # the kernels whose results it needs
     notes: tuple[str, ...]
+
+    @property
+    def threaded(self) -> bool:
+        return self.threads > 1
 
     @property
     def summary(self) -> str:
@@ -53,7 +57,7 @@ def kernel_reports(program: Region, backend: str) -> Iterator[KernelReport]:
             backend="xla" if plan.left_to_xla else backend,
             grid=tuple(size if isinstance(size, int) else str(size) for _, size in grid_axes(eqn)),
             tiles=plan.tiles,
-            threaded=plan.threaded,
+            threads=plan.threads,
             groups=plan.groups,
             lines=tuple(sorted({inner.line for inner in eqn.params["body"].walk() if inner.line})),
             after=tuple(needs[eqn]),
@@ -110,9 +114,9 @@ def cpu_listings(program: Region) -> dict[str, Listing]:
         assembly[name] = machine_code.assembly(text, target)
         return [jnp.zeros(type_.shape, type_.dtype) for type_ in types]
 
-    def runner(kernel: Any, *, name: str, parallel: bool, **options: Any) -> Any:
+    def runner(kernel: Any, *, name: str, workers: int, **options: Any) -> Any:
         def call(*operands: Any) -> Any:
-            results = native_kernel(kernel, name=name, parallel=parallel, execute=disassemble, **options)(
+            results = native_kernel(kernel, name=name, workers=workers, execute=disassemble, **options)(
                 *operands
             )
             traced = jax.make_jaxpr(lambda *xs: pl.pallas_call(kernel, **options)(*xs))(*operands)

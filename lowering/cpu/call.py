@@ -83,10 +83,10 @@ def native_kernel(
     scratch_shapes: Sequence[Any] = (),
     input_output_aliases: Mapping[int, int] | None = None,
     name: str = "kernel",
-    parallel: bool = True,
+    workers: int | None = None,
     execute: Callable[..., list[Any]] = native_call,
 ) -> Callable[..., Any]:
-    """A kernel on whole arrays whose grid steps are independent. Without `parallel` one thread runs them."""
+    """A kernel on whole arrays whose grid steps are independent. Up to `workers` threads run them."""
     traced = pl.pallas_call(
         kernel_fn,
         out_shape,
@@ -97,8 +97,8 @@ def native_kernel(
     )
 
     def call(eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
-        axes = range(len(grid)) if parallel else ()
-        return _call(eqn, operands, dict(eqn.params["input_output_aliases"]), axes, execute)
+        axes = range(len(grid)) if workers != 1 else ()
+        return _call(eqn, operands, dict(eqn.params["input_output_aliases"]), axes, execute, workers)
 
     return functools.partial(_compiled, traced, call)
 
@@ -160,6 +160,7 @@ def _call(
     aliases: Mapping[int, int],
     axes: Sequence[int],
     execute: Callable[..., list[Any]] = native_call,
+    workers: int | None = None,
     **blocks: Any,
 ) -> list[Any]:
     """`aliases` maps inputs to results, and may name results beyond the kernel's own."""
@@ -169,6 +170,9 @@ def _call(
     spare = [inputs[source] for source, result in aliases.items() if result >= len(outputs)]
     same = {source: len(inputs) + result for source, result in aliases.items()}
     kernel = Kernel(eqn.params["jaxpr"], mapping, [*inputs, *outputs, *spare], same, axes, **blocks)
+    tasks = math.prod(
+        size if isinstance(size := mapping.grid[axis], int) else target.workers for axis in axes
+    )
     text, scratch_bytes = emit_kernel(kernel, target)
     return execute(
         text,
@@ -177,6 +181,6 @@ def _call(
         target=target,
         aliases=aliases,
         scratch_bytes=scratch_bytes,
-        workers=target.workers if axes else 1,
+        workers=min(workers or target.workers, max(tasks, 1)),
         name=eqn.params["name"] or "kernel",
     )[: len(outputs)]

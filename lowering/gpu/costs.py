@@ -90,8 +90,10 @@ class HopperModel(CostModel):
         least = 64 if any(axis in _product_sides(problem, eqn) for eqn in problem.eqns) else 1
         return [size, *(1 << bit for bit in reversed(range(size.bit_length())) if least <= 1 << bit < size)]
 
-    def grid_time(self, tasks: int, each: float) -> float:
-        return (1 + (tasks - 1) / self.workers) * each  # blocks start as others end, with no waves
+    def share(self, tasks: int, each: float, streaming: float = 0.0) -> tuple[int, float]:
+        return self.workers, (
+            1 + (tasks - 1) / self.workers
+        ) * each  # blocks start as others end, with no waves
 
     def split_chunk(self, eqn: Eqn) -> int | None:
         axes = splittable_axes(eqn)
@@ -105,8 +107,11 @@ class HopperModel(CostModel):
         parts = min(int(self.workers / max(tasks, 1)), depth // least)
         return -(-depth // (parts * least)) * least if parts > 1 else None
 
-    def private_time(self, nbytes: int) -> float:
-        return 3 * nbytes * _BYTE if self.workers * nbytes <= _MAX_PRIVATE_BYTES else math.inf
+    def private_time(self, nbytes: int, copies: int) -> float:
+        return 3 * nbytes * _BYTE
+
+    def most_copies(self, nbytes: int, read: int) -> int:
+        return _MAX_PRIVATE_BYTES // nbytes
 
 
 def _product_sides(problem: TileProblem, eqn: Eqn) -> set[int | None]:

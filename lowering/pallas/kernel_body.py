@@ -117,6 +117,14 @@ class KernelBody(Evaluator):
             write(buffer.ref, self.get(src), self.ints(offsets), self.ints(box))
         self.bind(eqn.outvars, [buffer])
 
+    def emit_scatter_into(self, eqn: Eqn) -> None:
+        buffer, boxes = self.values[eqn.invars[0]], [self.ints(var.aval.valid) for var in eqn.invars]
+        if all(var.aval.size for var in eqn.invars):
+            tile_ops.scatter(
+                buffer.ref, *map(self.get, eqn.invars[1:]), boxes, eqn.params["axis"], eqn.params["add"]
+            )
+        self.bind(eqn.outvars, [buffer])
+
     def _looped(self, eqn: Eqn, drive: Callable[[Callable[..., list[Any]], list[Any]], list[Any]]) -> None:
         """Runs a loop whose buffers stay in their Refs. `drive(call, init)` sees just the other carries."""
         buffers = {index: self.values[var] for index, var in updates(eqn).items()}

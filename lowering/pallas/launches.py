@@ -19,13 +19,13 @@ from jtile.primitives.ir import Eqn, Region
 from jtile.primitives.ops.windows import copy_p
 from jtile.primitives.types import TensorType
 
-# `runner(kernel, *, out_shape, grid, scratch_shapes, input_output_aliases, name, parallel)(*operands)`
+# `runner(kernel, *, out_shape, grid, scratch_shapes, input_output_aliases, name, workers)(*operands)`
 Runner = Callable[..., Callable[..., Any]]
 
 _SCALAR = TensorType((), np.dtype(np.int64), ())
 
 
-def interpreted(kernel: Callable[..., None], *, parallel: bool, **options: Any) -> Callable[..., Any]:
+def interpreted(kernel: Callable[..., None], *, workers: int, **options: Any) -> Callable[..., Any]:
     return pl.pallas_call(kernel, interpret=True, **options)
 
 
@@ -86,7 +86,7 @@ class Launcher(Evaluator):
             ],
             input_output_aliases={place: outputs.index(index) for place, index in enumerate(aliased)},
             name=eqn.params["name"],
-            parallel=eqn.params["plan"].threaded,
+            workers=eqn.params["plan"].threads,
         )
         self.receive(eqn, outputs, call(*operands) if types else [])
         for var in (eqn.outvars[index] for index in tensors if index not in outputs):

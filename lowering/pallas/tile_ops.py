@@ -14,10 +14,11 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 from jtile.primitives.ir import Boxed, Op
+from jtile.primitives.ops.gather import scatter_p
 from jtile.primitives.ops.overhang import read_window, write_window
 from jtile.primitives.types import Shape, TensorType
 
-LOAD, STORE, ACCUMULATE = "jtile_load", "jtile_store", "jtile_accumulate"
+LOAD, STORE, ACCUMULATE, SCATTER = "jtile_load", "jtile_store", "jtile_accumulate", "jtile_scatter"
 
 
 def _opaque(name: str, result: Callable[..., Any], compute: Callable[..., Any]) -> core.Primitive:
@@ -40,6 +41,15 @@ _write_p = _opaque(
 )
 
 
+def _scattered(*operands: Any, **params: Any) -> Any:
+    arrays, extents, ndim = operands[:3], operands[3:], operands[0].ndim
+    assert scatter_p.compute is not None
+    return scatter_p.compute(*(Boxed(x, extents[n * ndim :][:ndim]) for n, x in enumerate(arrays)), **params)
+
+
+_scatter_p = _opaque("scatter_in_place", lambda data, *_, **__: data, _scattered)
+
+
 # The operands of the three memory ops are the Ref, any value, then an offset and an extent per axis.
 # The box at those offsets lies inside the Ref, unless it is empty; then the offsets may be anything.
 def jtile_load(ref: Any, offsets: Sequence[Any], extents: Sequence[Any], shape: Shape) -> Any:
@@ -54,6 +64,12 @@ def jtile_accumulate(ref: Any, value: Any, offsets: Sequence[Any], extents: Sequ
     ref[...] = _write_p.bind(ref[...], value, *offsets, *extents, add=True)
 
 
+def jtile_scatter(ref: Any, indices: Any, value: Any, boxes: Sequence[Any], axis: int, add: bool) -> None:
+    """`boxes` are those of the three operands."""
+    ref[...] = _scatter_p.bind(ref[...], indices, value, *jax.tree.leaves(boxes), axis=axis, add=add)
+
+
+scatter = jax.jit(jtile_scatter, static_argnums=(4, 5))
 load = jax.jit(jtile_load, static_argnums=3)
 store = jax.jit(jtile_store)
 accumulate = jax.jit(jtile_accumulate)

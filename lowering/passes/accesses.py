@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-from jtile.lowering.buffers import carry_params
+from jtile.lowering.buffers import carry_params, scatter_into_p
 from jtile.primitives.control.cond import cond_p
 from jtile.primitives.control.gradient import gradient_p
 from jtile.primitives.ir import Eqn, Region, Var
 from jtile.primitives.ops.elementwise import map_p
+from jtile.primitives.ops.gather import scatter_p
 from jtile.primitives.ops.windows import assemble_p, read_p, view_p
 from jtile.primitives.types import Box
 
 
 class Access(NamedTuple):
-    kind: Literal["read", "set", "add", "sum"]  # "add" is through `assemble`, "sum" is `carry + x`
+    kind: Literal["read", "set", "add", "sum"]  # "add" is through `assemble`; "sum" may add anywhere
     offsets: Box
     extents: Box
     eqn: Eqn
@@ -62,6 +63,12 @@ def _is_sum(eqn: Eqn, current: Var) -> bool:
     return (uses[0][0].primitive.name, uses[0][1]) in (("add", 0), ("add", 1), ("sub", 0))
 
 
+def _is_scatter_add(eqn: Eqn, current: Var) -> bool:
+    return (
+        eqn.primitive in (scatter_p, scatter_into_p) and eqn.params["add"] and current not in eqn.invars[1:]
+    )
+
+
 def _step(eqn: Eqn, current: Var, accesses: list[Access]) -> Var | None:
     """Records what `eqn` does with `current`, and gives the updated value, if it makes one."""
     type_ = current.aval
@@ -75,7 +82,7 @@ def _step(eqn: Eqn, current: Var, accesses: list[Access]) -> Var | None:
         kind: Literal["add", "set"] = "add" if eqn.params["add"] else "set"
         accesses.append(Access(kind, eqn.params["offsets"], eqn.invars[1].aval.valid, eqn))
         return eqn.outvars[0]
-    if _is_sum(eqn, current):
+    if _is_sum(eqn, current) or _is_scatter_add(eqn, current):
         accesses.append(Access("sum", (0,) * type_.ndim, type_.shape, eqn))
         return eqn.outvars[0]
     if not eqn.regions or eqn.primitive is gradient_p:

@@ -36,7 +36,7 @@ def verdict(loop: Eqn) -> dict[str, Any]:
         except Opaque as why:
             if asserted:
                 raise ArgumentError(
-                    "with parallel=True, carries change only through `assemble` and "
+                    "with parallel=True, carries change only through `assemble`, `scatter_add` and "
                     f"`.at[...].add`, but carry {index} {why}"
                 ) from None
             return _sequential(f"carry {index} {why}")

@@ -12,7 +12,7 @@ from jtile.lowering.tiling.dataflow import Dataflow
 from jtile.lowering.tiling.merge import Group
 from jtile.lowering.tiling.model import CostModel, Tiling
 from jtile.lowering.tiling.partition import Partition
-from jtile.lowering.tiling.prepare import prepare, stays_outside
+from jtile.lowering.tiling.prepare import grid_time, prepare, stays_outside
 from jtile.lowering.tiling.problem import TileProblem
 from jtile.lowering.tiling.split import chunk_by_chunk, partial_p, tile_op
 from jtile.lowering.tiling.tile_loops import TileLoops
@@ -26,7 +26,7 @@ from jtile.primitives.types import TensorType
 
 _SMALL_BUFFER = 1 << 16  # bytes of a constant that a kernel would rather make than be handed
 _ARITHMETIC_OPS = frozenset(
-    {"map", "reduce", "scan", "topk", "gather", "scatter", "matmul", "conv", "partial"}
+    {"map", "reduce", "scan", "topk", "gather", "scatter", "scatter_into", "matmul", "conv", "partial"}
 )
 
 
@@ -35,7 +35,8 @@ class Plan(NamedTuple):
 
     unit: str  # "cube", "vector" or "mixed"
     tiles: tuple[int, ...]  # along each axis of the grid that the compiler made
-    threaded: bool
+    threads: int
+    time: float  # as the model estimates it
     notes: tuple[str, ...]
     groups: tuple[tuple[str, ...], ...]  # its ops, by the group that they came from
     left_to_xla: str | None  # why it is no kernel, if it is not
@@ -130,21 +131,25 @@ class _Former(Rewriter):
     def _tiled(self, group: Group, problem: TileProblem, tiling: Tiling) -> None:
         loops = TileLoops(problem, tiling, self)
         used = tuple(tile for tile, size in zip(tiling.tiles, problem.sizes) if tile < size)
-        threaded = tiling.time > self.model.thread_time
-        plan = {"tiles": used, "threaded": threaded, "notes": tiling.notes}
+        plan = {"tiles": used, "threads": tiling.threads, "time": tiling.time, "notes": tiling.notes}
         results = self._launch([group], loops.buffers(), lambda *buffers: loops.emit(buffers), **plan)
         self.vars.update(zip(problem.outputs, results))
 
     def _parallel_loop(self, group: Group, loop: Eqn) -> None:
         place = group.ops.index(loop)
         self.emit_all(group.ops[:place])
-        may_be_long = not isinstance(loop.params["trips"], int)
-        threaded = may_be_long or self.model.serial_time(loop) > self.model.thread_time
+        threads, time = grid_time(loop, self.model)
+        loops = (eqn for eqn in Region([], [], [loop]).walk() if eqn.regions and "body" in eqn.params)
+        is_known = all(isinstance(eqn.params.get("trips"), int) for eqn in loops)
+        if not isinstance(loop.params["trips"], int) or (
+            threads > 1 and not is_known
+        ):  # it may be far longer
+            threads = self.model.workers
 
         def body(*buffers: Var) -> list[Var]:
             return self.copy(loop, buffers)
 
-        self.define(loop, self._launch([group], self.operands(loop), body, threaded=threaded))
+        self.define(loop, self._launch([group], self.operands(loop), body, threads=threads, time=time))
         self.emit_all(group.ops[place + 1 :])
 
     def _serial(self, groups: Sequence[Group], flow: Dataflow) -> None:
@@ -171,7 +176,7 @@ class _Former(Rewriter):
             exported = [index_var(self.ints(symbol)) for symbol in symbols]
             return [*map(self.var, outputs), *exported]
 
-        results = self._launch(groups, buffers, body, threaded=False)
+        results = self._launch(groups, buffers, body, threads=1, time=sum(map(self.model.serial_time, eqns)))
         self._stand_in(in_place, buffers)
         self.vars.update(zip(outputs, results))
         for symbol, result in zip(symbols, results[len(outputs) :]):

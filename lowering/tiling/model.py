@@ -6,14 +6,15 @@ import abc
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from jtile.lowering.buffers import scatter_into_p
 from jtile.lowering.passes.long_products import LONG
 from jtile.lowering.tiling.problem import TileProblem, is_tileable
 from jtile.lowering.tiling.split import partial_p, tile_op
 from jtile.primitives.control.cond import cond_p
-from jtile.primitives.ir import Eqn, Region
+from jtile.primitives.ir import Eqn
 from jtile.primitives.ops.matmul import matmul_p
 from jtile.primitives.scalars.expr import bounds
 from jtile.primitives.types import Shape, TensorType
@@ -21,6 +22,8 @@ from jtile.primitives.types import Shape, TensorType
 _GUESSED_TRIPS = 64  # for a loop whose bounds say little
 _LONG_WINDOW = 256
 _KNOWN_TRIPS = 1 << 20
+_SCALAR_TIME = 1.0
+_FINE = 1 << 20  # tasks
 
 
 class Tiling(NamedTuple):
@@ -28,6 +31,7 @@ class Tiling(NamedTuple):
     time: float
     runs: tuple[int, ...] = ()  # how many tiles in a row one task takes, on each axis; by default 1
     notes: tuple[str, ...] = ()  # hints that were adjusted
+    threads: int = 1
 
 
 class CostModel(abc.ABC):
@@ -39,6 +43,7 @@ class CostModel(abc.ABC):
     merge_cap: float = math.inf  # the most that a kernel merged from cube and vector groups may cost
     atomic_types: frozenset[Any] = frozenset()  # the dtypes to which workers can add at once
     product_chunk = LONG  # how much of a very long K one matmul may sum
+    scatters_in_place = False
     specialises: bool = True  # whether unrolling and paths pay for the code that they add
 
     @abc.abstractmethod
@@ -58,8 +63,33 @@ class CostModel(abc.ABC):
         """How much of the reduced axis of a matmul or reduction one tile should take; `None` for all."""
 
     @abc.abstractmethod
-    def private_time(self, nbytes: int) -> float:
-        """What it costs to give every worker accumulators of its own, and to sum them."""
+    def private_time(self, nbytes: int, copies: int) -> float:
+        """What it costs to give so many workers accumulators of their own, and to sum them."""
+
+    @abc.abstractmethod
+    def most_copies(self, nbytes: int, read: int) -> int:
+        """How many such accumulators a loop may have that reads `read` bytes."""
+
+    @abc.abstractmethod
+    def share(self, tasks: int, each: float, streaming: float = 0.0) -> tuple[int, float]:
+        """How many workers finish the tasks soonest, and when. Each waits `streaming` for main memory."""
+
+    def wake_time(self, workers: int) -> float:
+        """How long it takes until so many workers have started."""
+        return 0.0
+
+    def streaming_time(self, problem: TileProblem) -> float:
+        """One worker's time to move the arrays of `problem` that no cache holds."""
+        return 0.0
+
+    def useful_workers(self, time: float) -> int:
+        """How many workers are worth waking for work that divides finely."""
+        return self.share(_FINE, time / _FINE)[0]
+
+    @property
+    def wide_time(self) -> float:
+        """The least work that is worth kernels of its own."""
+        return 4 * self.thread_time
 
     def leaves_to_xla(self, eqns: Sequence[Eqn]) -> str | None:
         """Why XLA should run `eqns`, as they stand, in place of a kernel; `None` if it should not."""
@@ -80,43 +110,44 @@ class CostModel(abc.ABC):
         and for vector ops a few plain tilings answer it.
         """
         fixed, runs, notes = _hinted_tiles(problem, final)
-        timer = self.task_timer(problem)
+        timer, streaming = self.task_timer(problem), self.streaming_time(problem)
 
         @functools.cache
-        def total(tiles: tuple[int, ...]) -> float:
+        def shared(tiles: tuple[int, ...]) -> tuple[int, float]:
             tasks = math.prod(-(-size // tile) for size, tile in zip(problem.sizes, tiles))
-            return self.grid_time(tasks, timer(tiles))
+            return self.share(tasks, timer(tiles), streaming / max(tasks, 1))
+
+        def total(tiles: tuple[int, ...]) -> float:
+            return shared(tiles)[1]
 
         axes = range(len(problem.sizes))
         choices = [[fixed[axis]] if axis in fixed else self.tile_choices(problem, axis) for axis in axes]
         best = tuple(max(sizes) for sizes in choices)
         if not final and all(tile_op(eqn)[0].unit != "cube" for eqn in problem.eqns):
-            best = min([best, *_plain_tilings(problem.sizes, choices, self.workers)], key=total)
+            best = min(
+                [best, *_plain_tilings(problem.sizes, choices, self.useful_workers(total(best)))], key=total
+            )
             return Tiling(best, total(best))
         for a, b in [(axis, min(axis + 1, axes[-1])) for axis in (*axes[:-1], *axes)]:
             pairs = [{a: x, b: y} for x in choices[a] for y in (choices[b] if a != b else [x])]
             best = min((tuple(pair.get(axis, best[axis]) for axis in axes) for pair in pairs), key=total)
-        return Tiling(best, total(best), tuple(runs.get(axis, 1) for axis in axes), notes)
+        return Tiling(best, total(best), tuple(runs.get(axis, 1) for axis in axes), notes, shared(best)[0])
 
-    def grid_time(self, tasks: int, each: float) -> float:
-        if tasks == 1 or tasks * each < self.thread_time:
-            return tasks * each
-        # Workers start and end unevenly, which costs a part of a task.
-        return (-(-tasks // self.workers) + 0.25) * each + self.thread_time / self.workers
-
-    def serial_time(self, eqn: Eqn, repeats: int = 1) -> float:
+    def serial_time(self, eqn: Eqn, repeats: int = 1, skipped: Collection[Eqn] = ()) -> float:
         """One worker's time for any equation, nested regions included, inside loops of `repeats` trips."""
+        if eqn in skipped:
+            return _SCALAR_TIME
         if eqn.regions:
             trips = 1 if eqn.primitive is cond_p else likely_trips(eqn)
-            times = [self.region_time(region, repeats * max(trips, 1)) for region in eqn.regions]
+            times = [
+                sum(self.serial_time(inner, repeats * max(trips, 1), skipped) for inner in region.eqns)
+                for region in eqn.regions
+            ]
             return max(times) if eqn.primitive is cond_p else sum(times) * trips
-        if not is_tileable(eqn):
-            return 1.0
+        if not is_tileable(eqn) and eqn.primitive is not scatter_into_p:
+            return _SCALAR_TIME
         *operands, result = (_likely_shape(var.aval, repeats) for var in (*eqn.invars, eqn.outvars[0]))
         return self.op_time(eqn, operands, result)
-
-    def region_time(self, region: Region, repeats: int = 1) -> float:
-        return sum(self.serial_time(eqn, repeats) for eqn in region.eqns)
 
 
 def _likely_shape(type_: TensorType, repeats: int) -> Shape:

@@ -5,31 +5,24 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
-from jtile.lowering.buffers import carry_params
-from jtile.lowering.grid import LAYOUT_OPS, SOURCE_OPS, is_independent, sole_loop
+from jtile.lowering.buffers import scatter_into_p
+from jtile.lowering.grid import FREE_OPS, LAYOUT_OPS, SOURCE_OPS, is_independent, loop_nest
+from jtile.lowering.schedule.folds import best_fold
+from jtile.lowering.schedule.widening import Widening, plan_widening
 from jtile.lowering.tiling.dataflow import Dataflow
 from jtile.lowering.tiling.model import CostModel, likely_trips
 from jtile.lowering.tiling.partition import moves_data
 from jtile.lowering.tiling.problem import is_tileable
-from jtile.lowering.tiling.split import combined, emit_split, splittable_axes
-from jtile.primitives.control.loop import build_loop, loop_p
+from jtile.lowering.tiling.split import emit_split, splittable_axes
+from jtile.primitives.control.cond import cond_p
 from jtile.primitives.ir import Eqn, Region, Var
-from jtile.primitives.ops import elementwise as ew
-from jtile.primitives.ops.creation import empty_p, uniform_like
 from jtile.primitives.ops.matmul import matmul_p
-from jtile.primitives.ops.reductions import widened
-from jtile.primitives.ops.shapes import reshape_p, transpose_p
+from jtile.primitives.ops.shapes import reshape_p
 from jtile.primitives.ops.windows import assemble_p, copy_p
 from jtile.primitives.rewriter import Rewriter
-from jtile.primitives.scalars import algebra as al
-from jtile.primitives.scalars.expr import Int
-from jtile.primitives.scalars.scalar import index_var
-from jtile.primitives.tensor import Tensor
 
 _LAZY_RESHAPE = 1024  # a kernel reshapes this many scattered elements faster than it is launched
-_WORTH_KERNELS = 4  # times the least work that is worth threads
+_TASK_ELEMENTS = 1024  # of a result, in the least tile that is likely
 
 
 def stays_outside(eqn: Eqn, model: CostModel) -> bool:
@@ -38,38 +31,40 @@ def stays_outside(eqn: Eqn, model: CostModel) -> bool:
         return False
     if not is_independent(eqn):
         return True
-    nest = [eqn]
-    while inner := sole_loop(nest[-1].params["body"], list(carry_params(nest[-1]))):
-        nest.append(inner)
-    trips = [loop.params["trips"] for loop in nest]
+    trips = [loop.params["trips"] for loop in loop_nest(eqn)]
     if not all(isinstance(count, int) for count in trips) or math.prod(trips) >= model.workers:
         return False
-    # The grid is too small for the machine, and a loop beside other work is shared out only from outside.
-    widest = max((_shares(inner, model) for inner in nest[-1].params["body"].eqns), default=1)
-    return len(nest) == 1 or widest >= 2 * math.prod(trips)
+    # The grid is too small for the machine, and the work inside a trip is shared out only from outside.
+    return math.prod(trips) == 1 or _time_outside(eqn, model) < grid_time(eqn, model)[1]
 
 
-def _shares(eqn: Eqn, model: CostModel) -> int:
-    """How many workers a loop is known to keep busy, before and after it gets private accumulators."""
-    if _worth_privatising(eqn, model):
-        return min(model.workers, likely_trips(eqn))
-    is_wide = is_independent(eqn) and model.serial_time(eqn) > _WORTH_KERNELS * model.thread_time
-    return min(model.workers, trips) if is_wide and isinstance(trips := eqn.params["trips"], int) else 1
+def grid_time(loop: Eqn, model: CostModel) -> tuple[int, float]:
+    """How many workers an independent loop is worth, as one kernel, and their time."""
+    tasks = max(math.prod(map(likely_trips, loop_nest(loop))), 1)
+    return model.share(tasks, model.serial_time(loop) / tasks)
 
 
-def _worth_privatising(loop: Eqn, model: CostModel) -> bool:
-    if loop.primitive is not loop_p or not loop.params["shared"] or loop.hints.fuse:
-        return False
-    private = sum(loop.invars[index].aval.nbytes for index in loop.params["shared"])
-    enough = max(_WORTH_KERNELS * model.thread_time, model.private_time(private))
-    return likely_trips(loop) > 1 and model.serial_time(loop) > enough
+def _time_outside(eqn: Eqn, model: CostModel) -> float:
+    """The time of a loop or condition whose regions are run one by one, each on all workers."""
+    times = [sum(_shared_time(inner, model) for inner in region.eqns) for region in eqn.regions]
+    return max(times) if eqn.primitive is cond_p else likely_trips(eqn) * sum(times)
+
+
+def _shared_time(eqn: Eqn, model: CostModel) -> float:
+    if eqn.regions:
+        inside = grid_time(eqn, model)[1] if is_independent(eqn) else best_fold(eqn, model).time
+        return min(inside, _time_outside(eqn, model)) + model.launch_time
+    if eqn.primitive.name in FREE_OPS:
+        return 0.0
+    tasks = max(eqn.outvars[0].aval.size // _TASK_ELEMENTS, 1) if eqn.outvars and is_tileable(eqn) else 1
+    return model.share(tasks, model.serial_time(eqn) / tasks)[1] + model.launch_time
 
 
 def _has_wide_work(region: Region, model: CostModel) -> bool:
     """Whether one pass through `region`, or a region in it, holds enough work to share among workers."""
     shareable = (eqn for eqn in region.eqns if is_tileable(eqn) or eqn.params.get("parallel"))
     times = [model.serial_time(eqn) for eqn in shareable if eqn.primitive.name not in LAYOUT_OPS]
-    wide = sum(time for time in times if time > model.thread_time / 8) > _WORTH_KERNELS * model.thread_time
+    wide = sum(time for time in times if time > model.thread_time / 8) > model.wide_time
     return wide or any(_has_wide_work(inner, model) for eqn in region.eqns for inner in eqn.regions)
 
 
@@ -90,12 +85,14 @@ class _Preparer(Rewriter):
         self.model = model
         self.outside = {program}  # the regions that XLA will run
         self.region = program
+        self.widened: dict[Region, Widening] = {}
         self.scattered: set[Var] = set()  # values that lie in no memory of their own
         self.fused = set().union(*map(_fused, program.all_regions()))
 
     def inline(self, region: Region, *args: Var) -> list[Var]:
         around, self.region = self.region, region
-        results = super().inline(region, *args)
+        widening = self.widened.get(region)
+        results = widening.emit(self, args) if widening else super().inline(region, *args)
         self.region = around
         return list(map(self._in_memory, results)) if region in self.outside else results
 
@@ -108,10 +105,13 @@ class _Preparer(Rewriter):
         operands = self.operands(eqn)
         if eqn.regions:
             operands = list(map(self._in_memory, operands))
-            if _worth_privatising(eqn, self.model):
-                return self._privatised(eqn, operands)
-            self.outside.update(eqn.regions if stays_outside(eqn, self.model) else ())
-        elif eqn.primitive is assemble_p or (
+            if emit := best_fold(eqn, self.model).emit:
+                return emit(self, eqn, operands)
+            if is_independent(eqn) and (widening := plan_widening(eqn, self.model)):
+                self.widened[widening.body] = widening
+            elif stays_outside(eqn, self.model):
+                self.outside.update(eqn.regions)
+        elif eqn.primitive in (assemble_p, scatter_into_p) or (
             eqn.primitive is reshape_p and operands[0].aval.size > _LAZY_RESHAPE
         ):
             operands[0] = self._in_memory(operands[0])
@@ -137,44 +137,3 @@ class _Preparer(Rewriter):
         parts = eqn.hints.split_k if eqn.primitive is matmul_p else None
         chunk = -(-depth // parts) if parts else self.model.split_chunk(eqn)
         return chunk if chunk and chunk < depth else None
-
-    def _privatised(self, loop: Eqn, init: Sequence[Var]) -> list[Var]:
-        """Deals the trips round a fixed number of accumulators, so that the sum's order never varies."""
-        lanes, trips = _shares(loop, self.model), self.ints(loop.params["trips"])
-        shared = {index: init[index].aval for index in loop.params["shared"]}
-
-        def lane(number: Int, *carries: Var) -> list[Var]:
-            def trip(turn: Int, *inner: Var) -> list[Var]:
-                counter = index_var(al.add(al.mul(turn, lanes), number))
-                return self.inline(loop.params["body"], counter, *inner)
-
-            start = [
-                uniform_like(shared[index], 0) if index in shared else carry
-                for index, carry in enumerate(carries)
-            ]
-            turns = al.cdiv(al.sub(trips, number), lanes)
-            results = build_loop(turns, start, trip, parallel=False, ranks=loop.params["ranks"])
-            for index, type_ in shared.items():
-                stacked = transpose_p(results[index], axes=(None, *range(type_.ndim)))
-                results[index] = assemble_p(
-                    carries[index], stacked, offsets=(number, *[0] * type_.ndim), add=False
-                )
-            return results
-
-        stacks = {
-            n: empty_p(shape=(lanes, *t.shape), dtype=t.dtype, valid=(lanes, *t.valid))
-            for n, t in shared.items()
-        }
-        start = [stacks.get(index, var) for index, var in enumerate(init)]
-        results = build_loop(
-            lanes, start, lane, parallel=True, reason=loop.params["reason"], name=loop.params["name"]
-        )
-        for index in shared:
-            results[index] = ew.add(
-                Tensor(init[index]), ew.astype(_summed(results[index]), shared[index].dtype)
-            ).ir
-        return results
-
-
-def _summed(stack: Var) -> Tensor:
-    return Tensor(combined(widened(Tensor(stack)).ir, "max" if stack.aval.dtype == np.bool_ else "sum"))

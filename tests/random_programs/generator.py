@@ -28,7 +28,7 @@ def generate(seed, *, smooth=False, without=(), statements=None):
     return generator.finish(seed)
 
 
-def _free(nbytes):
+def _free(nbytes, copies):
     return 0.0
 
 

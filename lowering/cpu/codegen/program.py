@@ -24,6 +24,7 @@ _MEMORY_OPS = {
     tile_ops.LOAD: "tile.load",
     tile_ops.STORE: "tile.store",
     tile_ops.ACCUMULATE: "tile.accumulate",
+    tile_ops.SCATTER: "tile.scatter_into",
 }
 FUSED = ELEMENTWISE | {"tile.map"}
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
+from jtile.lowering.buffers import scatter_into_p
 from jtile.lowering.cpu.codegen.cube.units import choose_unit
 from jtile.lowering.cpu.machine.target import get_target
 from jtile.lowering.cpu.machine.traffic import (
@@ -15,14 +17,16 @@ from jtile.lowering.cpu.machine.traffic import (
     stored,
     transfer_time,
     transfers,
+    uncached_bytes,
 )
+from jtile.lowering.cpu.runtime.scheduler import WAKES
 from jtile.lowering.tiling.model import CostModel
 from jtile.lowering.tiling.problem import TileProblem, cut, work_shape
 from jtile.lowering.tiling.split import splittable_axes, tile_op
 from jtile.primitives.ir import Eqn
 from jtile.primitives.ops import conv
 from jtile.primitives.ops.elementwise import map_p
-from jtile.primitives.ops.gather import gather_p
+from jtile.primitives.ops.gather import gather_p, scatter_p
 from jtile.primitives.ops.reductions import reduce_p
 from jtile.primitives.ops.windows import assemble_p, view_p
 from jtile.primitives.types import Shape
@@ -31,6 +35,8 @@ _CYCLE = 0.33
 _TASK = 60.0  # to claim a tile and set up its loops
 _COLD_BYTE = 0.1
 _FOLD_CYCLES = 12  # to reduce one vector to a scalar
+_SCATTER_ROW = 8  # cycles for a vector of a row at a place that is hard to foresee
+_PRIVATE_BYTES = 4 << 20  # that any fold may take; more only if it reads as much
 _FORBIDDEN = 1e6
 _BLOCK_ROWS, _BLOCK_ELEMENTS = 16, 1 << 14
 _STREAMING_ROWS = 6  # a product with no more rows waits for memory alone
@@ -40,7 +46,7 @@ _CYCLES_PER_VECTOR = {
     "scan": 8,
     "topk": 16,
     "gather": 8,
-    "scatter": 24,
+    "scatter": 64,
     "view": 0,
     "broadcast": 0,
 }
@@ -49,6 +55,7 @@ _CYCLES_PER_VECTOR = {
 class CpuModel(CostModel):
     launch_time = 1_000.0
     thread_time = 30_000.0
+    scatters_in_place = True
 
     def __init__(self) -> None:
         self.target = get_target()
@@ -56,12 +63,15 @@ class CpuModel(CostModel):
         self.prefetch_bytes = self.target.l2_bytes // 6
 
     def op_time(self, eqn: Eqn, operands: Sequence[Shape], result: Shape) -> float:
-        op, params = tile_op(eqn)
+        op, params = (scatter_p, {}) if eqn.primitive is scatter_into_p else tile_op(eqn)
         if op.unit == "cube":
             return self._cube_time(eqn, operands, result)
         shapes = [*operands, result]
         if op is assemble_p:  # a window costs what it holds, however large the array around it
             shapes = list(operands[1:])
+        elif op is scatter_p:  # whole rows move as vectors, and single elements one by one
+            each = _SCATTER_ROW if operands[1][-1] < operands[2][-1] else _CYCLES_PER_VECTOR["scatter"]
+            return each * self._sweep_time(operands[2]) + self._sweep_time(result) * (eqn.primitive is op)
         elif op in (view_p, gather_p):
             shapes = [result]
         cycles = _CYCLES_PER_VECTOR.get(op.name, 1)
@@ -151,7 +161,7 @@ class CpuModel(CostModel):
             cuts[-1:] == (axis,) for cuts in (*problem.cuts.values(), *(cuts for _, cuts in problem.inputs))
         )
         granule = 64 if is_last else 1
-        parts = {self.workers * factor << shift for factor in (1, 3) for shift in range(size.bit_length())}
+        parts = {factor << shift for factor in (2, 6) for shift in range(size.bit_length())}
         return sorted(
             {size, *(min(size, -(-size // (count * granule)) * granule) for count in parts)}, reverse=True
         )
@@ -161,13 +171,14 @@ class CpuModel(CostModel):
         assert axes is not None
         largest = max(eqn.invars, key=lambda var: var.aval.size).aval
         depth, result = eqn.invars[0].aval.shape[axes[0]], eqn.outvars[0].aval
-        if self.serial_time(eqn) + largest.nbytes * CACHE_BYTE < 2 * self.thread_time:
+        if (time := self.serial_time(eqn) + largest.nbytes * CACHE_BYTE) < 2 * self.thread_time:
             return None
+        workers = self.useful_workers(time)
         is_outermost = math.prod(largest.shape[: axes[0]]) == 1
         if eqn.primitive is reduce_p and is_outermost and largest.ndim - 1 not in eqn.params["axes"]:
             # Column sums go by blocks of rows, so that they fuse with the row-wise ops around them.
             rows = max(_BLOCK_ROWS, _BLOCK_ELEMENTS * depth // largest.size)
-            if depth >= 4 * self.workers * rows:
+            if depth >= 4 * workers * rows:
                 return rows
         # Tiles of the result alone would be too few, or would cut the operand's rows into short runs.
         shares = largest.size // depth // (512 if axes[-1] < largest.ndim - 1 else 1)
@@ -177,12 +188,44 @@ class CpuModel(CostModel):
         is_streaming = math.prod(result.shape[:-1]) <= _STREAMING_ROWS
         per_product = 2 if is_streaming else 16
         each = 4 if eqn.primitive is reduce_p else per_product
-        parts = min(each * self.workers, largest.nbytes // (4 * result.nbytes))
-        parts -= parts % self.workers if parts > self.workers else 0
-        if shares >= min(parts, 4 * self.workers) or parts < 2:
+        parts = min(each * workers, largest.nbytes // (4 * result.nbytes))
+        parts -= parts % workers if parts > workers else 0
+        if shares >= min(parts, 4 * workers) or parts < 2:
             return None
         granule = 64 if depth >= 64 * parts else 1
         return -(-depth // (parts * granule)) * granule
 
-    def private_time(self, nbytes: int) -> float:
-        return 4 * self.workers * nbytes * DRAM_BYTE
+    def private_time(self, nbytes: int, copies: int) -> float:
+        return 4 * nbytes * DRAM_BYTE * copies / _streams(copies)
+
+    def most_copies(self, nbytes: int, read: int) -> int:
+        return max(2, max(read, _PRIVATE_BYTES) // nbytes)
+
+    def wake_time(self, workers: int) -> float:
+        """Each helper wakes more of them, so this grows with the depth of that tree."""
+        return self.thread_time / 2 * math.log((WAKES - 1) * (workers - 1) + 1, WAKES)
+
+    def streaming_time(self, problem: TileProblem) -> float:
+        return uncached_bytes(problem) * DRAM_BYTE
+
+    def share(self, tasks: int, each: float, streaming: float = 0.0) -> tuple[int, float]:
+        best = 1, tasks * each
+        for count in _crews(min(self.workers, tasks)) if best[1] >= self.thread_time else ():
+            # Workers start and end unevenly, which costs a part of a task.
+            busy = max((-(-tasks // count) + 0.25) * each, tasks * min(streaming, each) / _streams(count))
+            if (time := busy + self.wake_time(count)) < best[1]:
+                best = count, time
+        return best
+
+
+def _streams(workers: int) -> float:
+    """How many times one worker's bandwidth so many get. An estimate: a few fill their channels."""
+    return min(workers, 6 + workers / 4)
+
+
+@functools.cache
+def _crews(most: int) -> list[int]:
+    """The numbers of workers worth comparing."""
+    return sorted(
+        {most, *(n for bit in range(most.bit_length()) for n in (2 << bit, 3 << bit) if n < most)} - {0, 1}
+    )

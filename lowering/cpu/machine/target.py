@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import llvmlite.binding as llvm
 
+from jtile.lowering.cpu.machine import host
 from jtile.primitives.errors import ArgumentError
 
 TARGET_VARIABLE = "JTILE_CPU_TARGET"
@@ -33,6 +34,8 @@ class Target:
     cpu: str
     features: frozenset[str]
     workers: int
+    l1_bytes: int = 32 << 10
+    l2_bytes: int = 512 << 10
 
     @property
     def is_x86(self) -> bool:
@@ -62,15 +65,6 @@ class Target:
         return self.has_avx512 and "avx512vnni" in self.features
 
     @property
-    def l1_bytes(self) -> int:
-        return 32 << 10
-
-    @property
-    def l2_bytes(self) -> int:
-        """The least that CPUs of this kind have. Not measured, so that like hosts get like code."""
-        return 1 << 20 if self.has_avx512 else 512 << 10
-
-    @property
     def abilities(self) -> frozenset[str]:
         return self.features | {self.architecture, self.system}
 
@@ -86,22 +80,26 @@ class Target:
 def get_target(name: str | None = None) -> Target:
     """The target called `name`, or else the one `JTILE_CPU_TARGET` names, or else the host."""
     name = name or os.environ.get(TARGET_VARIABLE, "host")
-    targets = _targets()
+    targets = known_targets()
     if name not in targets:
         raise ArgumentError(f"there is no CPU target {name!r}; choose one of {', '.join(targets)}")
-    return targets[name]
+    return dataclasses.replace(targets[name], workers=host.workers())
 
 
 @functools.cache
-def _targets() -> dict[str, Target]:
-    workers = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def known_targets() -> dict[str, Target]:
     architecture = llvm.get_process_triple().partition("-")[0].replace("arm64", "aarch64")
     present = {name for name, has in llvm.get_host_cpu_features().items() if has}
     known = (*_AVX512, *_OCCASIONAL) if present.issuperset(_AVX512) else _AVX2
-    features = present.intersection(known) if architecture == "x86_64" else {"neon"}
+    features = frozenset(present.intersection(known) if architecture == "x86_64" else {"neon"})
+    # Some virtual machines report caches that no core has to itself, so the sizes are held to likely ones.
+    l1, l2 = (
+        min(max(host.cache_sizes().get(level, 0), least), most)
+        for level, least, most in ((1, 32 << 10, 64 << 10), (2, 512 << 10, 2 << 20))
+    )
     return {
-        "host": Target(architecture, sys.platform, llvm.get_host_cpu_name(), frozenset(features), workers),
-        "avx512": Target("x86_64", sys.platform, "x86-64-v4", frozenset(_AVX512), workers),
-        "avx2": Target("x86_64", sys.platform, "x86-64-v3", frozenset(_AVX2), workers),
-        "neon": Target("aarch64", sys.platform, "generic", frozenset({"neon"}), workers),
+        "host": Target(architecture, sys.platform, llvm.get_host_cpu_name(), features, 1, l1, l2),
+        "avx512": Target("x86_64", sys.platform, "x86-64-v4", frozenset(_AVX512), 1, l2_bytes=1 << 20),
+        "avx2": Target("x86_64", sys.platform, "x86-64-v3", frozenset(_AVX2), 1),
+        "neon": Target("aarch64", sys.platform, "generic", frozenset({"neon"}), 1),
     }

@@ -43,6 +43,14 @@ def transfers(problem: TileProblem) -> Counter[Transfer]:
     return moved
 
 
+def uncached_bytes(problem: TileProblem) -> int:
+    """The size of the arrays that are too large for any cache."""
+    sizes = (
+        (math.prod(shape) * itemsize, count) for (shape, _, itemsize), count in transfers(problem).items()
+    )
+    return sum(size * count for size, count in sizes if size > _LAST_CACHE)
+
+
 def kept_tiles(problem: TileProblem) -> Counter[tuple[Shape, Cuts]]:
     """The values that a task holds in its caches: those used twice, and the results of cube ops."""
     uses = Counter(var for eqn in problem.eqns for var in set(eqn.invars))

@@ -19,7 +19,7 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import mlir
 
-from jtile.lowering.cpu.machine.target import Target, get_target
+from jtile.lowering.cpu.machine.target import Target, known_targets
 from jtile.lowering.cpu.runtime import machine_code
 from jtile.lowering.cpu.runtime import xla_ffi as ffi
 from jtile.lowering.cpu.runtime.handlers import ALIGNMENT, HUGE_PAGE, ability_mask, runtime_module
@@ -94,7 +94,9 @@ def _call_named(name: str) -> core.Primitive:
 
 
 _STAGES = ("instantiate", "execute")
-_runtime = machine_code.load_for_good(str(runtime_module(get_target("host"))), *_STAGES, "unload", "type_id")
+_runtime = machine_code.load_for_good(
+    str(runtime_module(known_targets()["host"])), *_STAGES, "unload", "type_id"
+)
 _CODE_TYPE = ffi.TypeInfo(ctypes.sizeof(ffi.TypeInfo), None, _runtime["unload"])
 
 

@@ -4,6 +4,9 @@ A helper thread may start late, even after the call has returned. So the job liv
 reference count, a thread touches the call's buffers only after it has claimed a task, and the caller works
 too and waits for tasks, never for helpers.
 
+Threads wake one another as a tree, each once it has claimed a task: the call is then sure to be alive, and
+nobody is woken for work that is gone. Idle helpers sleep in XLA's pool.
+
 The tasks are cut into one range per worker. A core starts on the same range every time, so it finds the
 data that it last touched in its own cache, and then helps with the others' ranges.
 """
@@ -16,6 +19,7 @@ from jtile.lowering.cpu.llvm import I8, I32, I64, PTR, VOID, Builder, Int, Modul
 from jtile.lowering.cpu.runtime import c
 from jtile.lowering.cpu.runtime import xla_ffi as ffi
 
+WAKES = 4  # how many more helpers each thread wakes
 _CLAIMS_PER_RANGE = 8  # a claim takes this fraction of what is left of a range
 _CURSOR_BYTES = 128  # each range's cursor has cache lines of its own, after the job
 _SPINS_BEFORE_YIELD = 20_000
@@ -25,8 +29,8 @@ class _Job(Structure):
     _fields_ = tuple(
         (name, c_int64)
         for name in (
-            *("finished", "references", "started_helpers"),  # these change, atomically
-            *("count", "workers", "tile", "buffers", "scratch", "scratch_bytes"),
+            *("finished", "references", "started_helpers", "awake"),  # these change, atomically
+            *("count", "workers", "tile", "buffers", "scratch", "scratch_bytes", "frame"),
         )
     )
 
@@ -59,10 +63,9 @@ def run_tasks(
     def together() -> None:
         job = b.call("malloc", PTR, b.value((workers + 1) * _CURSOR_BYTES))
         b.loop(0, workers, lambda part: b.store(b.value(part * count // workers), _cursor(b, job, part)))
-        c.fill(b, job, _Job, finished=0, references=workers, started_helpers=0, count=count)
+        c.fill(b, job, _Job, finished=0, references=1, started_helpers=0, awake=1, frame=frame, count=count)
         c.fill(b, job, _Job, workers=workers, tile=tile, buffers=buffers)
         c.fill(b, job, _Job, scratch=scratch, scratch_bytes=scratch_bytes)
-        b.loop(1, workers, lambda _: _schedule_helper(b, frame, job))
         _wait(b, job, count - b.call("work", I64, job, b.value(0)))
         _release(b, job)
 
@@ -82,10 +85,16 @@ def _work(b: Builder, job: Value, worker: Value) -> Value:
 
         def claim(position: Operand) -> list[Operand]:
             size = b.maximum((end - position) // _CLAIMS_PER_RANGE, 1)
-            start = c.atomic_add(b, cursor, size, "monotonic")
+            [start] = b.branch(  # a range that is used up is only read, so that its line stays shared
+                b.compare("<", position, end),
+                lambda: [c.atomic_add(b, cursor, size, "monotonic")],
+                lambda: [end],
+            )
             return [start, b.minimum(start + size, end)]
 
         def run(start: Value, stop: Value, done: Value) -> list[Operand]:
+            with b.when(b.compare("==", done, 0)):
+                _wake_helpers(b, job, workers)
             b.loop(start, stop, lambda task: _run_task(b, tile, buffers, scratch, task))
             return [*claim(stop), done + stop - start]
 
@@ -136,7 +145,13 @@ def _threads(b: Builder, frame: Value) -> Value:
     return b.load(I64, threads)
 
 
-def _schedule_helper(b: Builder, frame: Value, job: Value) -> None:
-    # This fails only without a pool, which `_threads` has ruled out.
-    context = c.get(b, frame, ffi.CallFrame.ctx)
-    c.call_xla(b, frame, "ThreadPool_Schedule", PTR, ctx=context, task=Value(PTR, "@help", b), data=job)
+def _wake_helpers(b: Builder, job: Value, workers: Value) -> None:
+    frame, awake = c.get(b, job, _Job.frame), c.atomic_add(b, c.field(b, job, _Job.awake), WAKES, "monotonic")
+
+    def wake(_: Value) -> None:
+        c.atomic_add(b, c.field(b, job, _Job.references), 1, "monotonic")
+        # This fails only without a pool, which `_threads` has ruled out.
+        context = c.get(b, frame, ffi.CallFrame.ctx)
+        c.call_xla(b, frame, "ThreadPool_Schedule", PTR, ctx=context, task=Value(PTR, "@help", b), data=job)
+
+    b.loop(awake, b.minimum(awake + WAKES, workers), wake)

@@ -109,7 +109,7 @@ def _kind(loop: Eqn, index: int) -> str:
             return "separate"
     except (Opaque, Dependent):
         return "ordered"
-    sums = [access.eqn.params["fn"] for access in carry_accesses(loop, index) if access.kind == "sum"]
+    sums = [access.eqn.params["fn"] for access in carry_accesses(loop, index) if "fn" in access.eqn.params]
     derivatives = [pullback(fn, place) for fn in sums for place in range(2)]  # it may have a rule of its own
     return "added to" if all(one and one.fn.keeps_value for one in derivatives) else "ordered"
 

@@ -83,24 +83,34 @@ def _gather(emitter: Emitter, step: Step, box: Box, x: Tile, indices: Tile, fill
 
 
 def _scatter(
-    emitter: Emitter, step: Step, box: Box, x: Tile, indices: Tile, updates: Tile, *, axis: int, add: bool
+    emitter: Emitter, step: Step, box: Box, x: Tile, indices: Tile, updates: Tile, **params: Any
 ) -> Tile:
-    minimum = emitter.builder.minimum
-
     def write(destination: Memory) -> None:
         store(emitter, destination, x)
-        reach = (
-            extent * (size // own) if own else 0
-            for extent, own, size in zip(indices.box, indices.shape, updates.shape)
-        )
-        both = list(map(minimum, updates.box, reach))
-        inside = tuple(
-            e if other == axis else minimum(e, destination.box[other]) for other, e in enumerate(both)
-        )
-        places = indexing.along_axis(emitter, destination, indices, axis, updates.shape, inside)
-        indexing.scatter(emitter, places, updates, "add" if add else None)
+        _write_at(emitter, destination, indices, updates, **params)
 
     return Deferred(x.shape, x.dtype, box, write, (x, indices, updates))
+
+
+def _scatter_into(emitter: Emitter, step: Step, *inputs: Any) -> None:
+    extents, ndim = _indices(emitter, inputs[3:]), len(inputs[0].shape)
+    ref, indices, updates = (tile.within(extents[n * ndim :][:ndim]) for n, tile in enumerate(inputs[:3]))
+    [params] = (eqn.params for eqn in step.params["jaxpr"].eqns if "axis" in eqn.params)
+    _write_at(emitter, ref, indices, updates, **params)
+
+
+def _write_at(
+    emitter: Emitter, destination: Memory, indices: Tile, updates: Tile, *, axis: int, add: bool
+) -> None:
+    minimum = emitter.builder.minimum
+    reach = (
+        extent * (size // own) if own else 0
+        for extent, own, size in zip(indices.box, indices.shape, updates.shape)
+    )
+    both = list(map(minimum, updates.box, reach))
+    inside = tuple(e if other == axis else minimum(e, destination.box[other]) for other, e in enumerate(both))
+    places = indexing.along_axis(emitter, destination, indices, axis, updates.shape, inside)
+    indexing.scatter(emitter, places, updates, "add" if add else None)
 
 
 def _unpack(
@@ -143,5 +153,6 @@ RULES: dict[str, Rule] = {
     "tile.load": lambda emitter, step, ref, *scalars: _window(emitter, ref, step.shape, scalars),
     "tile.store": _store,
     "tile.accumulate": _store,
+    "tile.scatter_into": _scatter_into,
     **{f"tile.{name}": functools.partial(_bounded, rule) for name, rule in _BOUNDED.items()},
 }
