@@ -30,6 +30,7 @@ from jtile.primitives.scalars.scalar import Scalar, symbol
 from jtile.primitives.tensor import Tensor
 from jtile.program import Program
 from jtile.reports.explanation import Explanation
+from jtile.reports.plans import Plans, explain
 from jtile.reports.profile import Profile, profile
 from jtile.tuning.search import tune
 

@@ -13,6 +13,7 @@ from jax.interpreters import mlir, partial_eval
 
 from jtile.lowering.backends import run_program
 from jtile.lowering.transforms.programs import trimmed
+from jtile.persistence import key_of, lower_cached
 from jtile.primitives import compat
 from jtile.primitives.ir import Region
 from jtile.sharding import on_one_device, result_types, varying_alike
@@ -32,6 +33,11 @@ class Call:
 
     def replace(self, **changes: Any) -> Call:
         return dataclasses.replace(self, **changes)
+
+    def run(self, *arrays: Any, platform: str | None, x64: bool) -> list[Any]:
+        """Compiles the program under the user's `x64` setting, and stages it out on traced arrays."""
+        options = {field.name: getattr(self, field.name) for field in dataclasses.fields(Call)}
+        return run_program(*arrays, platform=platform, x64=x64, **options)
 
     def __repr__(self) -> str:
         return f"{self.name} {self.program}"
@@ -58,11 +64,16 @@ def _impl(*arrays: Any, call: Call) -> list[Any]:
 
 
 def _lower(platform: str | None, context: Any, *operands: Any, call: Call) -> Any:
-    run = functools.partial(run_program, platform=platform, x64=jax.config.jax_enable_x64, **vars(call))
+    run = functools.partial(call.run, platform=platform, x64=(x64 := jax.config.jax_enable_x64))
+    is_native = (
+        type(call) is Call and platform == "cpu" and call.backend in ("auto", "cpu") and not call.check
+    )
     local = context.replace(
         avals_in=on_one_device(context.avals_in), avals_out=on_one_device(context.avals_out)
     )
     with jax.enable_x64(True), jax.disable_jit(False), compat.without_mesh(), compat.staging():
+        if is_native and (cache := compat.persistent_cache()):
+            return lower_cached(cache, key_of(call.program, call.name, x64), run, local, operands)
         return mlir.lower_fun(run)(local, *operands)
 
 

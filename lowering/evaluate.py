@@ -12,9 +12,11 @@ from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax import lax
 
+from jtile.primitives.control.call import Callee
 from jtile.primitives.control.loop import counter_of
 from jtile.primitives.errors import at_line
 from jtile.primitives.ir import Boxed, Eqn, Region, Var
@@ -77,9 +79,12 @@ _INT_RULES: dict[str, Callable[..., Any]] = {
 class Evaluator:
     """Walks a region with traced values. The method `emit_<op>` handles an op; `compute` the pure rest."""
 
+    compiles_calls_once = False  # which only an evaluator with no traced state of its own can do
+
     def __init__(self) -> None:
         self.values: dict[Var, Any] = {}
         self.undefined: set[Var] = set()  # memory that holds nothing yet, so need not be copied
+        self.compiled: dict[Callee, Callable[..., Any]] = {}
         self.known: ChainMap[Any, Any] = ChainMap()  # symbols, and the expressions evaluated so far
 
     def integer(self, x: Int) -> Any:
@@ -218,6 +223,20 @@ class Evaluator:
     def emit_launch(self, eqn: Eqn) -> None:
         tensors = tensor_results(eqn)
         self.receive(eqn, tensors, self.leave(eqn, eqn.params["body"], tensors, *map(self.get, eqn.invars)))
+
+    def emit_call(self, eqn: Eqn) -> None:
+        callee = eqn.params["callee"]
+        if callee not in self.compiled:
+            run = functools.partial(self.call, callee)
+            self.compiled[callee] = jax.jit(run) if self.compiles_calls_once else run
+        self.bind(eqn.outvars, self.compiled[callee](*map(self.get, eqn.invars)))
+
+    def call(self, callee: Callee, *args: Any) -> list[Any]:
+        """A callee's symbols are its own, though their names may be the caller's too."""
+        around, self.known = self.known, ChainMap()
+        results = self.run(callee.program, *args)
+        self.known = around
+        return results
 
     def leave(self, eqn: Eqn, region: Region, tensors: Sequence[int], *args: Any) -> list[Any]:
         """Runs a region of `eqn`, giving its results at `tensors` and then the symbols that `eqn` binds."""

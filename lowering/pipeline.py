@@ -15,11 +15,13 @@ from jtile.lowering.passes.parallel import mark_parallel_loops
 from jtile.lowering.passes.paths import specialise_paths
 from jtile.lowering.passes.ranks import expand_variants, unroll
 from jtile.lowering.passes.simplify import simplify
+from jtile.lowering.schedule.calls import share_repeats
 from jtile.lowering.schedule.scatters import schedule_scatters
 from jtile.lowering.schedule.strips import cut_into_strips
 from jtile.lowering.tiling.blocking import block_for_cache
 from jtile.lowering.tiling.launches import form_launches
 from jtile.lowering.tiling.model import CostModel
+from jtile.primitives.control.call import Callee
 from jtile.primitives.ir import Region
 
 Pass = Callable[[Region], Region]
@@ -30,6 +32,11 @@ def passes(model: CostModel | None, name: str) -> list[tuple[str, Pass]]:
     meaning: list[tuple[str, Pass]] = [("variants", expand_variants)]
     if model is None:
         return [*meaning, ("long products", functools.partial(chunk_long_products, chunk=XLA_CHUNK))]
+
+    def callee(body: Region, number: int) -> Callee:
+        *_, (_, lowered) = stages(body, model, own_name := f"{name}_repeat{number + 1}")
+        return Callee(own_name, lowered)
+
     specialising: list[tuple[str, Pass]] = [
         ("ranks", unroll),
         ("lookahead", functools.partial(look_ahead, most_bytes=model.prefetch_bytes)),
@@ -37,6 +44,7 @@ def passes(model: CostModel | None, name: str) -> list[tuple[str, Pass]]:
     ]
     return [
         *meaning,
+        ("calls", functools.partial(share_repeats, model=model, compile_=callee)),
         ("simplify", simplify),
         ("strips", functools.partial(cut_into_strips, workers=model.workers)),
         ("scatters", functools.partial(schedule_scatters, model=model)),

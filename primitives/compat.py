@@ -9,7 +9,8 @@ from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
-from jax._src import config
+from jax._src import compilation_cache, config, xla_bridge
+from jax._src.interpreters import partial_eval
 from jax.extend import core
 
 # Importing this adds a setting to the key of `jit`. Left to Pallas, it would make a kernel compile twice.
@@ -61,6 +62,43 @@ def make_jaxpr(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
 def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:
     """A jaxpr and its constants. Before JAX 0.11 a closed jaxpr is a wrapper of its own."""
     return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+
+
+def constants_as_inputs(closed: Any) -> tuple[Any, list[Any]]:
+    """A jaxpr that takes the constants of `closed` as its first inputs, and those constants."""
+    jaxpr, constants = open_jaxpr(closed)
+    jaxpr = core.Jaxpr(
+        [],
+        [*jaxpr.constvars, *jaxpr.invars],
+        jaxpr.outvars,
+        jaxpr.eqns,
+        jaxpr.effects,
+        debug_info("function"),
+    )
+    return jaxpr, constants
+
+
+def without_dead_code(jaxpr: Any) -> Any:
+    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
+
+
+def map_equations(value: Any, change: Callable[[core.JaxprEqn], core.JaxprEqn]) -> Any:
+    """A jaxpr or a param, with `change` applied to each equation in it, at any depth."""
+    if type(value) is tuple:
+        return tuple(map_equations(item, change) for item in value)
+    if isinstance(value, core.Jaxpr):
+        params = ({name: map_equations(x, change) for name, x in eqn.params.items()} for eqn in value.eqns)
+        return value.replace(eqns=[change(eqn.replace(params=new)) for eqn, new in zip(value.eqns, params)])
+    if isinstance(value, core.ClosedJaxpr):
+        return value.replace(jaxpr=map_equations(value.jaxpr, change))
+    return value
+
+
+def persistent_cache() -> Any:
+    """JAX's cache of compiled programs, with `get(key)` and `put(key, bytes)`; `None` if it is off."""
+    if not (jax.config.jax_compilation_cache_dir and jax.config.jax_enable_compilation_cache):  # type: ignore[attr-defined]
+        return None
+    return compilation_cache._get_cache(xla_bridge.get_backend("cpu"))
 
 
 def constant_value(array: Any, depth: int = 16) -> np.ndarray | None:

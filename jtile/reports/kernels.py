@@ -15,6 +15,7 @@ from jtile.lowering.cpu.call import native_kernel
 from jtile.lowering.cpu.runtime import machine_code
 from jtile.lowering.grid import grid_axes
 from jtile.lowering.pallas.launches import Launcher
+from jtile.primitives.control.call import call_p
 from jtile.primitives.control.launch import launch_p
 from jtile.primitives.errors import Line
 from jtile.primitives.ir import Eqn, Region, Var
@@ -44,7 +45,14 @@ class KernelReport:
 
 
 def launches(program: Region) -> list[Eqn]:
-    return [eqn for eqn in program.walk() if eqn.primitive is launch_p]
+    """Each kernel once, those of the stretches that repeat too."""
+    found: list[Eqn] = []
+    for eqn in program.walk():
+        if eqn.primitive is call_p:
+            found += launches(eqn.params["callee"].program)
+        elif eqn.primitive is launch_p:
+            found.append(eqn)
+    return list(dict.fromkeys(found))
 
 
 def kernel_reports(program: Region, backend: str) -> Iterator[KernelReport]:
@@ -76,6 +84,11 @@ def _dependences(region: Region, made_by: dict[Any, dict[str, None]]) -> dict[Eq
         before = sources([*eqn.uses.vars, *sorted(eqn.uses.symbols, key=lambda symbol: symbol.order)])
         if eqn.primitive is launch_p:
             needs[eqn], before = before, {eqn.params["name"]: None}
+        elif eqn.primitive is call_p:
+            callee = eqn.params["callee"].program
+            made_by.update({param: sources([var]) for param, var in zip(callee.invars, eqn.invars)})
+            needs = _dependences(callee, made_by) | needs
+            before = sources(callee.outvars)
         elif eqn.regions:
             for inner in eqn.regions:
                 made_by.update(dict.fromkeys(inner.invars, sources(eqn.invars)))

@@ -7,21 +7,24 @@ import functools
 import json
 import os
 import time
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
-from jtile.kernels import Kernel
-from jtile.kernels import kernel as make_kernel
+from jtile.call import Call
+from jtile.functions import traced
 from jtile.lowering.cpu.call import native_kernel
 from jtile.lowering.cpu.machine import limits
 from jtile.lowering.cpu.runtime.timeline import Timeline
 from jtile.lowering.pallas.launches import Launcher
 from jtile.primitives.errors import UnsupportedError
 from jtile.reports.explanation import plain_text
-from jtile.reports.work import Work, count_work
+from jtile.reports.plans import explain_call
+from jtile.reports.work import Work, WorkLog
 
 MAX_TASKS = 2_000_000
 _RUNS = 5
@@ -95,18 +98,49 @@ class Profile:
         return "\n".join(line.rstrip() for line in lines)
 
 
-def profile(kernel: Any, /, *args: Any, **kwargs: Any) -> Profile:
-    """Runs `kernel` on these arguments a few times, timing each tile of each of its kernels."""
-    program = (kernel if isinstance(kernel, Kernel) else make_kernel(kernel)).trace(*args, **kwargs)
-    plan = program.explain()
-    if plan.backend != "cpu":
-        raise UnsupportedError(
-            f"jt.profile times the 'cpu' back end, not {plan.backend!r}; use `jax.profiler`"
+@dataclasses.dataclass(frozen=True, repr=False)
+class _Watched(Call):
+    way: Callable[..., list[Any]]
+
+    def run(self, *arrays: Any, **_: Any) -> list[Any]:
+        return self.way(*arrays)
+
+
+def _work_logs(calls: Sequence[Call]) -> dict[Call, WorkLog]:
+    logs, seen = {}, Counter[str]()
+    for call in calls:
+        seen[call.name] += 1
+        plan = explain_call(call.replace(name=call.name + f"_call{seen[call.name]}" * (seen[call.name] > 1)))
+        if plan.backend != "cpu":
+            raise UnsupportedError(
+                f"jt.profile times the 'cpu' back end, not {plan.backend!r}; use `jax.profiler`"
+            )
+        logs[call] = WorkLog(plan.lowered)
+    return logs
+
+
+def profile(fn: Any, /, *args: Any, **kwargs: Any) -> Profile:
+    """Runs a kernel, or a JAX function that calls some, a few times, timing each tile of each kernel."""
+    _, staged = traced(fn, args, kwargs)
+    arrays, timeline = staged.operands, Timeline(MAX_TASKS)
+    logs = _work_logs(staged.calls)
+
+    def natively(log: WorkLog, *operands: Any) -> list[Any]:
+        return Launcher(functools.partial(native_kernel, execute=timeline.execute)).run(
+            log.program, *operands
         )
-    lowered, arrays = plan.lowered, program.operands(*args, **kwargs)
-    timeline = Timeline(MAX_TASKS)
-    launcher = Launcher(functools.partial(native_kernel, execute=timeline.execute))
-    run = jax.jit(functools.partial(launcher.run, lowered))
+
+    def counting(log: WorkLog, *operands: Any) -> list[Any]:
+        is_counted = log.count(*operands) == 0
+        return [jnp.where(is_counted, x, jnp.zeros_like(x)) for x in natively(log, *operands)]
+
+    def compiled(way: Callable[..., list[Any]]) -> Callable[..., Any]:
+        calls = {call: _Watched(**vars(call), way=functools.partial(way, log)) for call, log in logs.items()}
+        return jax.jit(staged.changing(calls.__getitem__).run)
+
+    jax.block_until_ready(compiled(counting)(*arrays))
+    run = compiled(natively)
+    timeline.take()
 
     def timed() -> tuple[float, list[Any]]:
         start = time.perf_counter()
@@ -116,9 +150,8 @@ def profile(kernel: Any, /, *args: Any, **kwargs: Any) -> Profile:
             raise UnsupportedError(f"jt.profile records up to {MAX_TASKS} tiles, but this call has {count}")
         return seconds, tasks
 
-    with jax.enable_x64(True):
-        timed()
-        seconds, tasks = sorted((timed() for _ in range(_RUNS)), key=lambda run: run[0])[_RUNS // 2]
+    timed()
+    seconds, tasks = sorted((timed() for _ in range(_RUNS)), key=lambda run: run[0])[_RUNS // 2]
     origin = min((start for *_, start, _ in tasks), default=0)
     threads: dict[int, int] = {}
     tiles = tuple(
@@ -131,7 +164,7 @@ def profile(kernel: Any, /, *args: Any, **kwargs: Any) -> Profile:
         )
         for kernel, task, thread, start, end in tasks
     )
-    work = count_work(lowered, arrays)
+    work = {name: work for log in logs.values() for name, work in log.by_kernel().items()}
     kernels = (
         _kernel_time(name, [tile for tile in tiles if tile.kernel == name], work[name]) for name in work
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -78,25 +78,40 @@ class _Counter(Evaluator):
         self._count_reads(eqn.invars[1:])
         self.count("written", dst.dtype.itemsize, written_box(dst, src, eqn.params["offsets"]))
 
-
-def count_work(program: Region, arrays: Sequence[Any]) -> dict[str, Work]:
-    slots: dict[tuple[str, Any], int] = {}
-
-    def run(*operands: Any) -> Any:
-        counter = _Counter(program)
-        counter.run(program, *operands)
-        slots.update(counter.slots)
-        return counter.counts[...]
-
-    with jax.enable_x64(True):
-        counts = np.asarray(jax.jit(run)(*arrays))
-    totals: dict[str, dict[Any, float]] = defaultdict(dict)
-    for (kernel, what), slot in slots.items():
-        totals[kernel][what] = float(counts[slot])
-    return {eqn.params["name"]: _work(eqn, totals[eqn.params["name"]]) for eqn in launches(program)}
+    def emit_scatter_into(self, eqn: Eqn) -> None:
+        super().emit_pure(eqn)
+        self._count_reads(eqn.invars[1:])
+        self.count("written", eqn.invars[2].aval.dtype.itemsize, eqn.invars[2].aval.valid)
 
 
-def _work(launch: Eqn, totals: dict[Any, float]) -> Work:
+class WorkLog:
+    """Adds up the work of a lowered program's kernels, over all the times that it runs."""
+
+    def __init__(self, program: Region) -> None:
+        self.program = program
+        self.totals: dict[str, Counter[Any]] = defaultdict(Counter)
+
+    def count(self, *operands: Any) -> Any:
+        """Stages out the counting. It gives a 0, and counts only if that is used."""
+        counter = _Counter(self.program)
+        counter.run(self.program, *operands)
+
+        def record(words: Any) -> Any:
+            counts = np.asarray(words).view(np.float64).ravel()
+            for (kernel, what), slot in counter.slots.items():
+                self.totals[kernel][what] += float(counts[slot])
+            return np.int32(0)
+
+        words = jax.lax.bitcast_convert_type(counter.counts[...], np.uint32)  # a callback may not have x64
+        return jax.pure_callback(record, jax.ShapeDtypeStruct((), np.int32), words)
+
+    def by_kernel(self) -> dict[str, Work]:
+        return {
+            eqn.params["name"]: _work(eqn, self.totals[eqn.params["name"]]) for eqn in launches(self.program)
+        }
+
+
+def _work(launch: Eqn, totals: Counter[Any]) -> Work:
     calls = totals["calls"]
     read = sum(min(amount, calls * var.aval.nbytes) for var, amount in totals.items() if isinstance(var, Var))
     results = sum(var.aval.nbytes for var in launch.outvars if isinstance(var.aval, TensorType))

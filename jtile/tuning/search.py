@@ -13,6 +13,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jtile.call import Call
+from jtile.functions import Staged, traced
 from jtile.kernels import Kernel
 from jtile.kernels import kernel as make_kernel
 from jtile.lowering.grid import FREE_OPS
@@ -21,7 +23,7 @@ from jtile.primitives.hints import Hints
 from jtile.primitives.ir import Eqn, Region
 from jtile.primitives.ops.matmul import matmul_p
 from jtile.primitives.types import is_float
-from jtile.program import Program
+from jtile.reports.plans import explain_call
 from jtile.tuning.cache import Choices, TuningCache, fingerprint
 
 _TILES = (1, 4, 16, 64, 128, 256, 512, 1024, 4096, 16384)
@@ -68,9 +70,9 @@ def _options(eqn: Eqn, on_gpu: bool) -> Iterator[tuple[str, Any]]:
     yield from (("buffers", depth) for depth in (2, 3, 4) if on_gpu)
 
 
-def _candidates(program: Program) -> list[tuple[str, str, Any]]:
+def _candidates(program: Region) -> list[tuple[str, str, Any]]:
     """Sites with a hint to try, the largest ops first."""
-    sites = {site: eqn for eqn in program.jaxpr.walk() if (site := _site(eqn))}
+    sites = {site: eqn for eqn in program.walk() if (site := _site(eqn))}
     ranked = sorted(sites, key=lambda site: -sum(getattr(var.aval, "size", 0) for var in sites[site].invars))
     return [
         (site, *option) for site in ranked for option in _options(sites[site], jax.default_backend() == "gpu")
@@ -100,22 +102,28 @@ def _seconds(run: Any) -> float:
     return statistics.median(times)
 
 
-def _plan(program: Program) -> str:
+def _plan(call: Call) -> str:
     """Equal for hints that lead to the same kernels, which are then timed just once."""
-    return repr([(kernel.grid, kernel.tiles, kernel.groups) for kernel in program.explain().kernels])
+    return repr([(kernel.grid, kernel.tiles, kernel.groups) for kernel in explain_call(call).kernels])
 
 
-def _search(program: Program, arrays: list[Any], limit: int, progress: bool) -> Choices:
-    def variant(choices: Choices) -> Program:
-        traced = program.traced._replace(program=with_choices(program.jaxpr, choices))
-        return dataclasses.replace(program, traced=traced)
+def _search(staged: Staged, call: Call, limit: int, progress: bool) -> Choices:
+    """The best hints for one of a function's calls, by the time of the whole function."""
+    if any(isinstance(array, jax.core.Tracer) for array in staged.operands):
+        raise UnsupportedError(
+            "jt.tune times real calls; call it outside `jax.jit`, and use its result inside"
+        )
 
-    def runner(candidate: Program) -> Any:
-        return functools.partial(jax.jit(candidate.run_flat), *arrays)
+    def variant(choices: Choices) -> Call:
+        return call.replace(program=with_choices(call.program, choices), check=False)
+
+    def runner(candidate: Call) -> Any:
+        changed = staged.changing(lambda one: candidate if one == call else one)
+        return functools.partial(jax.jit(changed.run), *staged.operands)
 
     best: Choices = {}
-    best_run, seen = runner(program), {_plan(program)}
-    expected, candidates = best_run(), _candidates(program)
+    best_run, seen = runner(variant(best)), {_plan(call)}
+    expected, candidates = best_run(), _candidates(call.program)
     for done, (site, hint, value) in enumerate(candidates, 1):
         choices = {**best, site: {**best.get(site, {}), hint: value}}
         if len(seen) <= limit and (
@@ -130,7 +138,7 @@ def _search(program: Program, arrays: list[Any], limit: int, progress: bool) -> 
             bar = ("#" * (_BAR_WIDTH * done // len(candidates))).ljust(_BAR_WIDTH, ".")
             end = "\n" if done == len(candidates) else ""
             print(
-                f"\rtuning {program.name!r} [{bar}] {done}/{len(candidates)}",
+                f"\rtuning {call.name!r} [{bar}] {done}/{len(candidates)}",
                 end=end,
                 file=sys.stderr,
                 flush=True,
@@ -139,33 +147,32 @@ def _search(program: Program, arrays: list[Any], limit: int, progress: bool) -> 
 
 
 def tune(
-    kernel: Any,
-    /,
-    *args: Any,
-    cache_dir: Any = None,
-    candidates: int = 32,
-    progress: bool = True,
-    **kwargs: Any,
-) -> Kernel:
-    """`kernel` with the fastest hints found for arguments like these, timing at most `candidates`.
+    fn: Any, /, *args: Any, cache_dir: Any = None, candidates: int = 32, progress: bool = True, **kwargs: Any
+) -> Any:
+    """A kernel, or a JAX function that calls some, with the fastest hints found for arguments like these.
 
-    The result is remembered in `cache_dir`, so a later call for the same program and hardware is quick.
+    It times at most `candidates` for each kernel. The result is remembered in `cache_dir`, so a later call
+    for the same program and hardware is quick.
     """
-    kernel = kernel if isinstance(kernel, Kernel) else make_kernel(kernel)
-    program = kernel.trace(*args, **kwargs)
-    cache, key = TuningCache(cache_dir, program.backend), fingerprint(program.jaxpr)
-    if (choices := cache.load(key)) is None:
-        arrays = program.operands(*args, **kwargs)
-        if any(isinstance(array, jax.core.Tracer) for array in arrays):
-            raise UnsupportedError(
-                "jt.tune times real calls; call it outside `jax.jit`, and use its result inside"
-            )
-        choices = _search(dataclasses.replace(program, check=False), arrays, candidates, progress)
-        cache.store(key, choices)
-    earlier = kernel.revise
+    program, staged = traced(fn, args, kwargs)
+    best: dict[str, Choices] = {}
+    for call in staged.calls:
+        cache, key = TuningCache(cache_dir, call.backend), fingerprint(call.program)
+        if (choices := cache.load(key)) is None:
+            cache.store(key, choices := _search(staged, call, candidates, progress))
+        best[key] = choices
 
-    def revise(traced: Region) -> Region:
-        traced = earlier(traced)
-        return with_choices(traced, choices) if fingerprint(traced) == key else traced
+    def revise(program: Region) -> Region:
+        choices = best.get(fingerprint(program))
+        return with_choices(program, choices) if choices else program
 
-    return kernel.with_options(revise=revise)
+    if program is not None:
+        kernel = fn if isinstance(fn, Kernel) else make_kernel(fn)
+        return kernel.with_options(revise=lambda program: revise(kernel.revise(program)))
+
+    @functools.wraps(fn, updated=())
+    def tuned(*args: Any, **kwargs: Any) -> Any:
+        staged = Staged.of(fn, args, kwargs)
+        return staged.changing(lambda call: call.replace(program=revise(call.program))).run(*staged.operands)
+
+    return jax.jit(tuned)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,8 +14,9 @@ from jax.experimental import pallas as pl
 
 from jtile.lowering.buffers import overwritten
 from jtile.lowering.evaluate import Evaluator, as_int64, escaping, tensor_results
-from jtile.lowering.grid import grid_axes
+from jtile.lowering.grid import FREE_OPS, grid_axes
 from jtile.lowering.pallas.kernel_body import Buffer, KernelBody
+from jtile.primitives.errors import at_line
 from jtile.primitives.ir import Eqn, Region
 from jtile.primitives.ops.windows import copy_p
 from jtile.primitives.types import TensorType
@@ -36,7 +38,16 @@ def _scratch_copies(region: Region) -> list[Eqn]:
     return [eqn for eqn in region.walk() if eqn.primitive is copy_p and eqn.outvars[0] in written]
 
 
+def _largest(launch: Eqn) -> Eqn:
+    work = (
+        eqn for eqn in launch.params["body"].walk() if eqn.primitive.name not in FREE_OPS and not eqn.regions
+    )
+    return max(work, key=lambda eqn: sum(math.prod(var.aval.shape) for var in eqn.outvars), default=launch)
+
+
 class Launcher(Evaluator):
+    compiles_calls_once = True
+
     def __init__(self, runner: Runner) -> None:
         super().__init__()
         self.runner = runner
@@ -88,7 +99,8 @@ class Launcher(Evaluator):
             name=eqn.params["name"],
             workers=eqn.params["plan"].threads,
         )
-        self.receive(eqn, outputs, call(*operands) if types else [])
+        with at_line(_largest(eqn).line):  # which is to blame if memory is short
+            self.receive(eqn, outputs, call(*operands) if types else [])
         for var in (eqn.outvars[index] for index in tensors if index not in outputs):
             self.values[var] = lax.full(var.aval.shape, 0, var.aval.dtype)
 

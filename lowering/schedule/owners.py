@@ -22,8 +22,6 @@ from jtile.primitives.rewriter import Rewriter
 from jtile.primitives.scalars import algebra as al
 from jtile.primitives.scalars.expr import Int, symbols_of
 
-_STRIPE_BYTES = 512  # at least, so that owners seldom share a cache line
-
 
 class Rows(NamedTuple):
     """Where one addition lands, along the axis of its carry that is cut into stripes."""
@@ -63,7 +61,7 @@ def plan_ownership(loop: Eqn, model: CostModel) -> Ownership | None:
     regions = [region for region in adding.params["body"].all_regions() if writes.keys() & region.eqns]
     guards = {region: guard for region in regions if (guard := _guard(region, writes))}
     window = max(rows.count for rows in writes.values())
-    stripe = window * -(-_STRIPE_BYTES // (window * min(rows.nbytes for rows in writes.values())))
+    stripe = window * -(-model.stripe_bytes // (window * min(rows.nbytes for rows in writes.values())))
     rounds = 1 if all(al.divisor(rows.first) % window == 0 for rows in writes.values()) else 2
     owners = min(model.workers, min(rows.among for rows in writes.values()) // (stripe * rounds))
     if len(guards) < len(regions) or owners < 2:

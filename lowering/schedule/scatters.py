@@ -15,13 +15,12 @@ from jtile.lowering.buffers import scatter_into_p
 from jtile.lowering.tiling.model import CostModel
 from jtile.primitives.control.loop import build_loop
 from jtile.primitives.ir import Eqn, Region, Var
-from jtile.primitives.ops.creation import empty_like, full_p
+from jtile.primitives.ops.creation import constant, empty_like, full_p
 from jtile.primitives.ops.gather import scatter_p
 from jtile.primitives.ops.windows import assemble_p, window
 from jtile.primitives.rewriter import Rewriter
 from jtile.primitives.scalars import algebra as al
 from jtile.primitives.scalars.expr import Int
-from jtile.primitives.scalars.scalar import index_var
 from jtile.primitives.tensor import Tensor
 from jtile.primitives.types import along, replaced
 
@@ -71,7 +70,7 @@ class _Scheduler(Rewriter):
             at = along(dst.aval.ndim, axis, first)
             # An index that wraps round here lands far outside the range, as it should.
             wide = Tensor(indices).astype(np.int32) if indices.aval.dtype.itemsize < 4 else Tensor(indices)
-            moved = wide - Tensor(index_var(first)).astype(wide.dtype)
+            moved = wide - Tensor(constant(first, wide.dtype))
             part = scatter_p(window(dst if is_constant else result, shape, at), moved.ir, src, **eqn.params)
             return [assemble_p(result, part, offsets=at, add=False)]
 

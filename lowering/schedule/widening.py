@@ -63,5 +63,6 @@ def plan_widening(loop: Eqn, model: CostModel) -> Widening | None:
     # Ragged trips are planned as if one of them filled its windows, which is about the work of all.
     share = copy.copy(model)
     share.workers, share.thread_time = workers if is_ragged else -(-_EVEN * workers // trips), 0.0
+    share.plans_for_short_boxes = False
     tiling = share.tiling(problem)
     return Widening(body, problem, tiling) if tiling.tiles != problem.sizes else None

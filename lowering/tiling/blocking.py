@@ -25,7 +25,7 @@ def block_for_cache(program: Region, model: CostModel) -> Region:
     if not regions:
         return program
     alone = copy.copy(model)
-    alone.workers, alone.thread_time = 1, 0.0
+    alone.workers, alone.thread_time, alone.plans_for_short_boxes = 1, 0.0, False
     return remove_dead_code(_Blocker(regions, alone).run(program))
 
 

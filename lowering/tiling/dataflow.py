@@ -53,7 +53,8 @@ class Dataflow:
         while pending:
             if (eqn := pending.pop()) not in found:
                 found.add(eqn)
-                pending += self.users[eqn.outvars[0]] if eqn in self.free else []
+                made = (*eqn.outvars, *eqn.binds) if eqn and eqn in self.free else ()
+                pending += [user for item in made for user in self.users[item]]
         return found - self.free
 
     def memory_order(self, var: Var) -> list[int]:

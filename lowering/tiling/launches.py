@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from jtile.lowering.buffers import origins
 from jtile.lowering.grid import SCALAR_OPS, is_independent
 from jtile.lowering.passes.dead_code import remove_dead_code
-from jtile.lowering.tiling.dataflow import Dataflow
 from jtile.lowering.tiling.merge import Group
 from jtile.lowering.tiling.model import CostModel, Tiling
 from jtile.lowering.tiling.partition import Partition
@@ -16,6 +15,7 @@ from jtile.lowering.tiling.prepare import grid_time, prepare, stays_outside
 from jtile.lowering.tiling.problem import TileProblem
 from jtile.lowering.tiling.split import chunk_by_chunk, partial_p, tile_op
 from jtile.lowering.tiling.tile_loops import TileLoops
+from jtile.primitives.control.call import call_p
 from jtile.primitives.control.launch import build_launch
 from jtile.primitives.errors import at_line
 from jtile.primitives.hints import using_hints
@@ -91,20 +91,20 @@ class _Former(Rewriter):
             if (emit := self._own_step(group, partition)) is None:
                 serial.append(group)
                 continue
-            self._serial(serial, partition.flow)
+            self._serial(serial, partition)
             serial = []
             with at_line(group.ops[0].line), using_hints(group.ops[0].hints):
                 emit()
-        self._serial(serial, partition.flow)
+        self._serial(serial, partition)
         return [self.var(var) for var in region.outvars]
 
     def _own_step(self, group: Group, partition: Partition) -> Callable[[], None] | None:
         """How to emit a group that runs in parallel or holds kernels; `None` if one worker will do it."""
         work = [eqn for eqn in group.ops if eqn.primitive.name not in SCALAR_OPS]
-        if len(work) == 1 and work[0].regions and stays_outside(work[0], self.model):
+        if len(work) == 1 and (work[0].primitive is call_p or stays_outside(work[0], self.model)):
             return lambda: self.emit_all(group.ops)
         if self.model.leaves_to_xla(group.ops) and all(eqn.primitive is not partial_p for eqn in work):
-            return lambda: self._serial([group], partition.flow)
+            return lambda: self._serial([group], partition)
         if len(work) == 1 and is_independent(work[0]):
             return lambda: self._parallel_loop(group, work[0])
         if (tiled := partition.tiling(group)) and tiled[1].tiles != tiled[0].sizes:
@@ -152,12 +152,12 @@ class _Former(Rewriter):
         self.define(loop, self._launch([group], self.operands(loop), body, threads=threads, time=time))
         self.emit_all(group.ops[place + 1 :])
 
-    def _serial(self, groups: Sequence[Group], flow: Dataflow) -> None:
+    def _serial(self, groups: Sequence[Group], partition: Partition) -> None:
         """Emits neighbouring groups that one worker does as a single kernel."""
         eqns = [eqn for group in groups for eqn in group.ops]
         if all(eqn.primitive.name in SCALAR_OPS for eqn in eqns):
             return self.emit_all(eqns)
-        inside, needed = set(eqns), flow.outputs(eqns)
+        flow, inside, needed = partition.flow, set(eqns), partition.flow.outputs(eqns)
         outputs = [var for var in needed if isinstance(var.aval, TensorType)]
         scalars = [var for var in needed if var not in outputs]
         bound = (symbol for eqn in eqns for symbol in sorted(eqn.binds, key=lambda symbol: symbol.order))
@@ -176,7 +176,7 @@ class _Former(Rewriter):
             exported = [index_var(self.ints(symbol)) for symbol in symbols]
             return [*map(self.var, outputs), *exported]
 
-        results = self._launch(groups, buffers, body, threads=1, time=sum(map(self.model.serial_time, eqns)))
+        results = self._launch(groups, buffers, body, threads=1, time=sum(map(partition.duration, groups)))
         self._stand_in(in_place, buffers)
         self.vars.update(zip(outputs, results))
         for symbol, result in zip(symbols, results[len(outputs) :]):

@@ -22,6 +22,7 @@ from jtile.primitives.types import Shape, TensorType
 _GUESSED_TRIPS = 64  # for a loop whose bounds say little
 _LONG_WINDOW = 256
 _KNOWN_TRIPS = 1 << 20
+_SHORT_ROWS, _MOST_SHORT_WEIGHT = 32, 8
 _SCALAR_TIME = 1.0
 _FINE = 1 << 20  # tasks
 
@@ -43,7 +44,9 @@ class CostModel(abc.ABC):
     merge_cap: float = math.inf  # the most that a kernel merged from cube and vector groups may cost
     atomic_types: frozenset[Any] = frozenset()  # the dtypes to which workers can add at once
     product_chunk = LONG  # how much of a very long K one matmul may sum
+    stripe_bytes = 512  # the least that one worker should own of a result, lest two share cache lines
     scatters_in_place = False
+    plans_for_short_boxes = False
     specialises: bool = True  # whether unrolling and paths pay for the code that they add
 
     @abc.abstractmethod
@@ -117,8 +120,14 @@ class CostModel(abc.ABC):
             tasks = math.prod(-(-size // tile) for size, tile in zip(problem.sizes, tiles))
             return self.share(tasks, timer(tiles), streaming / max(tasks, 1))
 
+        short, weight = _short_sizes(problem) if self.plans_for_short_boxes else ((), 0)
+
+        @functools.cache
         def total(tiles: tuple[int, ...]) -> float:
-            return shared(tiles)[1]
+            if not weight:
+                return shared(tiles)[1]
+            tasks = math.prod(-(-size // tile) for size, tile in zip(short, tiles))
+            return shared(tiles)[1] + weight * self.share(tasks, timer(tuple(map(min, tiles, short))))[1]
 
         axes = range(len(problem.sizes))
         choices = [[fixed[axis]] if axis in fixed else self.tile_choices(problem, axis) for axis in axes]
@@ -156,6 +165,19 @@ def _likely_shape(type_: TensorType, repeats: int) -> Shape:
         extent if isinstance(extent, int) else min(size, max(_LONG_WINDOW, size // repeats))
         for size, extent in zip(type_.shape, type_.valid)
     )
+
+
+def _short_sizes(problem: TileProblem) -> tuple[Shape, float]:
+    """The grid's sizes when its ragged axes hold little, and how much a plan's time for those counts.
+
+    A product of few valid rows still reads all its weights, so it needs tiles across those too.
+    """
+    sizes = list(problem.sizes)
+    for eqn in (eqn for eqn in problem.eqns if eqn.primitive is matmul_p):
+        axis, rows = problem.cuts[eqn][-2], eqn.outvars[0].aval.valid[-2]
+        if axis is not None and not isinstance(rows, int):
+            sizes[axis] = min(sizes[axis], _SHORT_ROWS)
+    return tuple(sizes), min((math.prod(problem.sizes) / math.prod(sizes) - 1) / 4, _MOST_SHORT_WEIGHT)
 
 
 def _plain_tilings(sizes: Shape, choices: Sequence[Sequence[int]], workers: int) -> Iterator[tuple[int, ...]]:

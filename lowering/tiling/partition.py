@@ -19,7 +19,7 @@ from jtile.primitives.ops.shapes import broadcast_p, transpose_p
 from jtile.primitives.ops.windows import view_p
 from jtile.primitives.types import TensorType
 
-_MAX_FUSED_OPS = 128  # keeps the search linear in the size of the program
+_MAX_FUSED_OPS, _MAX_FUSED_WRITES = 128, 6  # keep the search linear in the size of the program
 _CONSTANT_DEPTH = 6
 _FUSION_BONUS = 1.02  # a near tie fuses, since a cut here would also part the ops that follow
 
@@ -31,6 +31,10 @@ def moves_data(eqn: Eqn) -> bool:
         wide = [axis for axis in eqn.params["axes"] if axis is not None and shape[axis] != 1]
         return wide != sorted(wide)
     return eqn.primitive.name not in ("reshape", "full", "empty")
+
+
+def _has_room(group: Group) -> bool:
+    return len(group.ops) < _MAX_FUSED_OPS and sum(map(writes_out, group.ops)) < _MAX_FUSED_WRITES
 
 
 def _is_side_input(group: Group, eqn: Eqn) -> bool:
@@ -94,7 +98,7 @@ class Partition:
         )
         is_layout = eqn.primitive.name in LAYOUT_OPS | SOURCE_OPS
         after_cube = eqn.primitive is transpose_p and any(group.units == {"cube"} for group in near)
-        near = [group for group in near if group.units == {"vector"} and len(group.ops) < _MAX_FUSED_OPS]
+        near = [group for group in near if group.units == {"vector"} and _has_room(group)]
         may_fuse = after_cube or (near and eqn.primitive in (view_p, transpose_p, broadcast_p))
         if is_layout and not may_fuse:
             self.flow.free.add(eqn)
@@ -140,7 +144,7 @@ class Partition:
             tried.add(frozenset(groups))
             groups |= self.graph.between(groups)
             merged = self.graph.joined(groups)
-            if merged.units == {"vector"} and len(merged.ops) <= _MAX_FUSED_OPS and self._gains(*groups):
+            if merged.units == {"vector"} and _has_room(merged) and self._gains(*groups):
                 self.graph.replace(groups, Group(merged.ops, merged.units))
 
     def _gains(self, *groups: Group) -> bool:

@@ -32,6 +32,10 @@ def _free(nbytes, copies):
     return 0.0
 
 
+def _one(nbytes, read):
+    return 1
+
+
 class _Generator(Writer):
     STRUCTURES = (
         ("loop", 16),
@@ -73,6 +77,10 @@ class _Generator(Writer):
         costs["cache_bytes"] = self.one_of(16, 16, 256, 1 << 20)
         if self.chance(0.5):
             costs["private_time"] = _free
+        elif self.chance(0.7):  # no copies, so that workers own parts of a result
+            costs |= {"most_copies": _one, "stripe_bytes": 1}
+        if self.chance(0.2):
+            costs["workers"] = 64
         return Case(seed, source, self.parameters, costs if adjusted else {}, self.x64)
 
     def statements(self, count):

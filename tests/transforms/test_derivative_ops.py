@@ -118,5 +118,5 @@ def test_convolution(options, x64):
 
 def test_every_op_on_tensors_has_both_rules():
     ops = {name for name, op in ir.OPS.items() if op.infer.__module__.startswith("jtile.primitives.ops")}
-    takes_tensors = ops - {"full", "iota", "empty", "read"}
+    takes_tensors = ops - {"full", "iota", "empty", "read", "scatter_into"}  # passes make the last
     assert takes_tensors <= jvp.TANGENT_RULES.keys() & rules.RULES.keys()

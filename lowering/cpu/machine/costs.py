@@ -55,7 +55,7 @@ _CYCLES_PER_VECTOR = {
 class CpuModel(CostModel):
     launch_time = 1_000.0
     thread_time = 30_000.0
-    scatters_in_place = True
+    scatters_in_place = plans_for_short_boxes = True
 
     def __init__(self) -> None:
         self.target = get_target()

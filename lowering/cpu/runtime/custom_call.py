@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
+import mmap
 import re
 from collections.abc import Mapping, Sequence
 from ctypes import c_void_p
@@ -23,9 +24,11 @@ from jtile.lowering.cpu.machine.target import Target, known_targets
 from jtile.lowering.cpu.runtime import machine_code
 from jtile.lowering.cpu.runtime import xla_ffi as ffi
 from jtile.lowering.cpu.runtime.handlers import ALIGNMENT, HUGE_PAGE, ability_mask, runtime_module
+from jtile.primitives.errors import UnsupportedError
 
 # Stored programs name this target: change its number when the attributes or the kernel ABI change.
 FFI_TARGET = "jtile_cpu_kernel_v2"
+_SURELY_FITS = 1 << 30
 
 
 def native_call(
@@ -55,6 +58,9 @@ def native_call(
         [jax.ShapeDtypeStruct((workers * scratch_bytes + ALIGNMENT,), np.uint8)] if scratch_bytes else []
     )
     sizes = {place: math.prod(type_.shape) * type_.dtype.itemsize for place, type_ in enumerate(out_types)}
+    _require_memory(
+        workers * scratch_bytes + sum(n for at, n in sizes.items() if at not in (aliases or {}).values())
+    )
     new = [
         place for place in sizes if sizes[place] >= 2 * HUGE_PAGE and place not in (aliases or {}).values()
     ]
@@ -67,6 +73,18 @@ def native_call(
         launch=(ability_mask(target), functions["tasks"], functions["tile"], workers, scratch_bytes, *large),
     )
     return list(results[: len(out_types)])
+
+
+def _require_memory(nbytes: int) -> None:
+    """XLA would fail later, with no word of the cause. Mapping memory that is never touched costs nothing."""
+    if nbytes > _SURELY_FITS:
+        try:
+            mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE).close()
+        except (OSError, OverflowError):
+            raise UnsupportedError(
+                f"this needs {nbytes / 1e9:,.1f} GB at once, more than the system will reserve. A window "
+                "reserves its static shape, however short its valid box; loop over smaller ones"
+            ) from None
 
 
 @functools.cache
