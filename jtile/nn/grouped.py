@@ -7,8 +7,6 @@ from typing import Any
 import jtile as jt
 from jtile.nn.checks import require_ints, require_shape
 
-ROWS, COLUMNS = 256, 256  # of a tile of the result
-
 
 @jt.kernel(static_argnames="out_dtype")
 def grouped_matmul(x: Any, w: Any, sizes: Any, *, out_dtype: Any = None) -> Any:
@@ -19,28 +17,18 @@ def grouped_matmul(x: Any, w: Any, sizes: Any, *, out_dtype: Any = None) -> Any:
     require_shape("x", x, "M", "K")
     require_shape("w", w, "E", x.shape[1], "N")
     require_ints("sizes", sizes, w.shape[0])
-    (height, depth), (groups, _, width) = x.shape, w.shape
-    rows, columns = max(min(ROWS, height), 1), max(min(COLUMNS, width), 1)
-    dtype = jt.matmul(x[:1], w[:1], out_dtype=out_dtype).dtype
+    height, dtype = x.shape[0], jt.matmul(x[:1], w[:1], out_dtype=out_dtype).dtype
 
-    def column_of_tiles(left: jt.Scalar, out: jt.Tensor) -> jt.Tensor:
-        def tile(top: jt.Scalar, out: jt.Tensor) -> jt.Tensor:
-            def group(e: jt.Scalar, carry: Any) -> Any:
-                block, start = carry
-                stop = start + jt.clip(jt.read(sizes, e), 0, height)
-                first = jt.maximum(start, top)
-                count = jt.minimum(stop, top + rows) - first
+    def place(e: jt.Scalar, carry: Any) -> Any:
+        starts, start = carry
+        stop = jt.minimum(start + jt.clip(jt.read(sizes, e), 0, height), height)
+        return starts.at[e + 1].set(stop), stop
 
-                def multiply() -> jt.Tensor:
-                    members = jt.view(x, (rows, depth), (first, 0), valid=(count, None))
-                    return jt.assemble(block, members @ w[e, :, jt.ds(left, columns)], (first - top, 0))
+    starts, _ = jt.loop(0, w.shape[0], place, (jt.zeros(w.shape[0] + 1, "int32"), 0))
 
-                return jt.cond(count > 0, multiply, lambda: block), stop
+    def group(e: jt.Scalar, out: jt.Tensor) -> jt.Tensor:
+        start = jt.read(starts, e)
+        rows = jt.view(x, x.shape, (start, 0), valid=(jt.read(starts, e + 1) - start, None))
+        return jt.assemble(out, jt.matmul(rows, w[e], out_dtype=dtype), (start, 0))
 
-            block, _ = jt.loop(0, groups, group, (jt.zeros((rows, columns), dtype), 0))
-            inside = jt.view(block, block.shape, (0, 0), valid=(height - top, width - left))
-            return jt.assemble(out, inside, (top, left))
-
-        return jt.loop(0, height, tile, out, step=rows)
-
-    return jt.loop(0, width, column_of_tiles, jt.zeros((height, width), dtype), step=columns)
+    return jt.loop(0, w.shape[0], group, jt.zeros((height, w.shape[2]), dtype), parallel=True)

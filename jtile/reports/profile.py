@@ -45,6 +45,7 @@ class KernelTime:
     name: str
     calls: int
     tiles: int
+    threads: int  # the most that its plan uses
     seconds: float
     bytes: float
     flops: float
@@ -63,6 +64,10 @@ class Profile:
     seconds: float
     kernels: tuple[KernelTime, ...]
     timeline: tuple[Tile, ...]
+
+    def calls_of(self, kernel: str) -> list[list[Tile]]:
+        """The tiles of each call of one kernel."""
+        return _calls([tile for tile in self.timeline if tile.kernel == kernel])
 
     def to_trace(self, path: str | os.PathLike) -> None:
         """Writes the timeline in Chrome's trace format, which Perfetto opens."""
@@ -164,25 +169,32 @@ def profile(fn: Any, /, *args: Any, **kwargs: Any) -> Profile:
         )
         for kernel, task, thread, start, end in tasks
     )
-    work = {name: work for log in logs.values() for name, work in log.by_kernel().items()}
     kernels = (
-        _kernel_time(name, [tile for tile in tiles if tile.kernel == name], work[name]) for name in work
+        _kernel_time(name, [tile for tile in tiles if tile.kernel == name], work)
+        for log in logs.values()
+        for name, work in log.by_kernel().items()
     )
     return Profile(seconds, tuple(kernels), tiles)
 
 
-def _kernel_time(name: str, tiles: Sequence[Tile], work: Work) -> KernelTime:
+def _calls(tiles: Sequence[Tile]) -> list[list[Tile]]:
     calls: list[dict[int, Tile]] = []
     for tile in tiles:  # calls follow one another, so a task that comes round again starts the next
         if not calls or tile.task in calls[-1]:
             calls.append({})
         calls[-1][tile.task] = tile
-    seconds = sum(max(t.end for t in call.values()) - min(t.start for t in call.values()) for call in calls)
+    return [list(call.values()) for call in calls]
+
+
+def _kernel_time(name: str, tiles: Sequence[Tile], work: Work) -> KernelTime:
+    calls = _calls(tiles)
+    seconds = sum(max(tile.end for tile in call) - min(tile.start for tile in call) for call in calls)
     each_call = int(work.bytes / max(len(calls), 1))
     return KernelTime(
         name,
         len(calls),
         len(tiles),
+        work.threads,
         seconds,
         work.bytes,
         sum(work.flops.values()),

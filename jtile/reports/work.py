@@ -22,6 +22,7 @@ from jtile.reports.kernels import launches
 class Work(NamedTuple):
     flops: dict[str, float]  # of matmuls and convolutions, by operand type
     bytes: float  # of valid data read and written, each array counted once a call at most
+    threads: int
 
 
 class _Counter(Evaluator):
@@ -116,4 +117,4 @@ def _work(launch: Eqn, totals: Counter[Any]) -> Work:
     read = sum(min(amount, calls * var.aval.nbytes) for var, amount in totals.items() if isinstance(var, Var))
     results = sum(var.aval.nbytes for var in launch.outvars if isinstance(var.aval, TensorType))
     flops = {dtype.name: amount for dtype, amount in totals.items() if isinstance(dtype, np.dtype)}
-    return Work(flops, read + min(totals.get("written", 0), calls * results))
+    return Work(flops, read + min(totals.get("written", 0), calls * results), launch.params["plan"].threads)

@@ -16,7 +16,8 @@ from jtile.lowering.tiling.split import partial_p, tile_op
 from jtile.primitives.control.cond import cond_p
 from jtile.primitives.ir import Eqn
 from jtile.primitives.ops.matmul import matmul_p
-from jtile.primitives.scalars.expr import bounds
+from jtile.primitives.ops.windows import view_p
+from jtile.primitives.scalars.expr import Int, bounds, symbols_of
 from jtile.primitives.types import Shape, TensorType
 
 _GUESSED_TRIPS = 64  # for a loop whose bounds say little
@@ -83,6 +84,10 @@ class CostModel(abc.ABC):
 
     def streaming_time(self, problem: TileProblem) -> float:
         """One worker's time to move the arrays of `problem` that no cache holds."""
+        return 0.0
+
+    def load_time(self, array: TensorType, window: Shape) -> float:
+        """How long a loop's trip waits for a window of an array."""
         return 0.0
 
     def useful_workers(self, time: float) -> int:
@@ -156,15 +161,21 @@ class CostModel(abc.ABC):
         if not is_tileable(eqn) and eqn.primitive is not scatter_into_p:
             return _SCALAR_TIME
         *operands, result = (_likely_shape(var.aval, repeats) for var in (*eqn.invars, eqn.outvars[0]))
-        return self.op_time(eqn, operands, result)
+        is_load = eqn.primitive is view_p and repeats > 1
+        return self.op_time(eqn, operands, result) + (
+            self.load_time(eqn.invars[0].aval, result) if is_load else 0
+        )
 
 
 def _likely_shape(type_: TensorType, repeats: int) -> Shape:
     """A long ragged window in a loop is taken to be one trip's share of its array."""
-    return tuple(
-        extent if isinstance(extent, int) else min(size, max(_LONG_WINDOW, size // repeats))
-        for size, extent in zip(type_.shape, type_.valid)
-    )
+
+    def likely(size: int, extent: Int) -> int:
+        if all(symbol.role == "counter" for symbol in symbols_of(extent)):  # static, or whole but for a tail
+            return bounds(extent)[1]
+        return min(size, max(_LONG_WINDOW, size // repeats))
+
+    return tuple(map(likely, type_.shape, type_.valid))
 
 
 def _short_sizes(problem: TileProblem) -> tuple[Shape, float]:

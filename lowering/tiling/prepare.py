@@ -12,7 +12,7 @@ from jtile.lowering.schedule.widening import Widening, plan_widening
 from jtile.lowering.tiling.dataflow import Dataflow
 from jtile.lowering.tiling.model import CostModel, likely_trips
 from jtile.lowering.tiling.partition import moves_data
-from jtile.lowering.tiling.problem import is_tileable
+from jtile.lowering.tiling.problem import TileProblem, is_tileable, work_shape
 from jtile.lowering.tiling.split import emit_split, splittable_axes
 from jtile.primitives.control.cond import cond_p
 from jtile.primitives.ir import Eqn, Region, Var
@@ -56,7 +56,10 @@ def _shared_time(eqn: Eqn, model: CostModel) -> float:
         return min(inside, _time_outside(eqn, model)) + model.launch_time
     if eqn.primitive.name in FREE_OPS:
         return 0.0
-    tasks = max(eqn.outvars[0].aval.size // _TASK_ELEMENTS, 1) if eqn.outvars and is_tileable(eqn) else 1
+    tasks = 1
+    if is_tileable(eqn):
+        grid = TileProblem([eqn], eqn.outvars, lambda var: range(var.aval.ndim)).sizes
+        tasks = max(min(math.prod(grid), math.prod(work_shape(eqn)) // _TASK_ELEMENTS), 1)
     return model.share(tasks, model.serial_time(eqn) / tasks)[1] + model.launch_time
 
 

@@ -12,6 +12,7 @@ from jtile.lowering.cpu.machine.target import get_target
 from jtile.lowering.cpu.machine.traffic import (
     CACHE_BYTE,
     DRAM_BYTE,
+    LAST_CACHE,
     kept_tiles,
     result_tile,
     stored,
@@ -29,7 +30,7 @@ from jtile.primitives.ops.elementwise import map_p
 from jtile.primitives.ops.gather import gather_p, scatter_p
 from jtile.primitives.ops.reductions import reduce_p
 from jtile.primitives.ops.windows import assemble_p, view_p
-from jtile.primitives.types import Shape
+from jtile.primitives.types import Shape, TensorType
 
 _CYCLE = 0.33
 _TASK = 60.0  # to claim a tile and set up its loops
@@ -207,6 +208,9 @@ class CpuModel(CostModel):
 
     def streaming_time(self, problem: TileProblem) -> float:
         return uncached_bytes(problem) * DRAM_BYTE
+
+    def load_time(self, array: TensorType, window: Shape) -> float:
+        return math.prod(window) * array.dtype.itemsize * DRAM_BYTE if array.nbytes > LAST_CACHE else 0.0
 
     def share(self, tasks: int, each: float, streaming: float = 0.0) -> tuple[int, float]:
         best = 1, tasks * each

@@ -14,7 +14,7 @@ from jtile.primitives.ops.gather import gather_p
 from jtile.primitives.types import Shape
 
 DRAM_BYTE, CACHE_BYTE = 0.06, 0.02
-_LAST_CACHE = 16 << 20
+LAST_CACHE = 16 << 20
 _STREAM_START = 512  # bytes' worth of time before a contiguous run streams at full speed
 
 Transfer = tuple[Shape, tuple[Cuts, ...], int]
@@ -48,7 +48,7 @@ def uncached_bytes(problem: TileProblem) -> int:
     sizes = (
         (math.prod(shape) * itemsize, count) for (shape, _, itemsize), count in transfers(problem).items()
     )
-    return sum(size * count for size, count in sizes if size > _LAST_CACHE)
+    return sum(size * count for size, count in sizes if size > LAST_CACHE)
 
 
 def kept_tiles(problem: TileProblem) -> Counter[tuple[Shape, Cuts]]:
@@ -91,5 +91,5 @@ def transfer_time(shape: Shape, tile: Shape, itemsize: int) -> float:
         if part < size:
             break
     nbytes = math.prod(tile) * itemsize
-    per_byte = DRAM_BYTE if math.prod(shape) * itemsize > _LAST_CACHE else CACHE_BYTE
+    per_byte = DRAM_BYTE if math.prod(shape) * itemsize > LAST_CACHE else CACHE_BYTE
     return nbytes * per_byte * (1 + _STREAM_START / max(run, 1))
