@@ -29,7 +29,7 @@ from jtile.primitives.scalars.expr import Int
 from jtile.primitives.types import TensorType, along, replaced
 
 _LARGE = 4 << 20  # bytes; a smaller tensor is no burden
-_STRIP = 1 << 20  # bytes
+_STRIP, _VECTOR_STRIP = 1 << 20, 32 << 10  # bytes
 _GROWTH = 8  # how many times its largest operand an oversized result is
 _MOST_ROWS, _FEW_ROWS, _LEAST_ROWS = 256, 32, 8
 
@@ -71,7 +71,7 @@ def _plans(region: Region, workers: int) -> list[Strips]:
         eqns = _around(var, large, flow)
         is_own = taken.isdisjoint(eqns) and all(eqn.primitive.follows for eqn in eqns)
         taken.update(eqns)
-        if not is_own or not large.isdisjoint(flow.outputs(eqns)):
+        if not is_own or any(x in large or x.aval.size >= var.aval.size for x in flow.outputs(eqns)):
             continue
         options = [axes for axis in range(var.aval.ndim) if (axes := _cut_along(var, axis, eqns, flow))]
         if options:
@@ -148,6 +148,10 @@ def _rows(eqns: list[Eqn], axes: dict[Var, int], large: set[Var], workers: int) 
     """A strip may take a part of what its operands do, since each strip reads those that are not cut."""
     widest = max((var for var in axes if var in large), key=lambda var: var.aval.nbytes)
     length = widest.aval.shape[axes[widest]]
+    if all(
+        eqn.primitive is not matmul_p for eqn in eqns
+    ):  # nothing gains from more rows than the cache holds
+        return max(_VECTOR_STRIP * length // widest.aval.nbytes, 1)
     operands = (var.aval for eqn in eqns for var in eqn.invars if _GROWTH * var.aval.size < widest.aval.size)
     budget = max(_STRIP, *(type_.nbytes // 4 for type_ in operands))
     rows = min(_MOST_ROWS, budget * length // widest.aval.nbytes, max(length // (4 * workers), _FEW_ROWS))

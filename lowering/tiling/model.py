@@ -161,7 +161,7 @@ class CostModel(abc.ABC):
         if not is_tileable(eqn) and eqn.primitive is not scatter_into_p:
             return _SCALAR_TIME
         *operands, result = (_likely_shape(var.aval, repeats) for var in (*eqn.invars, eqn.outvars[0]))
-        is_load = eqn.primitive is view_p and repeats > 1
+        is_load = eqn.primitive is view_p and repeats > 1 and symbols_of(eqn.params["offsets"])
         return self.op_time(eqn, operands, result) + (
             self.load_time(eqn.invars[0].aval, result) if is_load else 0
         )

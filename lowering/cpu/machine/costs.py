@@ -197,7 +197,8 @@ class CpuModel(CostModel):
         return -(-depth // (parts * granule)) * granule
 
     def private_time(self, nbytes: int, copies: int) -> float:
-        return 4 * nbytes * DRAM_BYTE * copies / _streams(copies)
+        per_byte = 4 * DRAM_BYTE + 3 * _COLD_BYTE * (nbytes > LAST_CACHE // 2)
+        return nbytes * per_byte * copies / _streams(copies)
 
     def most_copies(self, nbytes: int, read: int) -> int:
         return max(2, max(read, _PRIVATE_BYTES) // nbytes)
