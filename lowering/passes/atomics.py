@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from jtile.lowering.passes.accesses import carry_accesses
+from jtile.lowering.passes.peaks import running_peaks
 from jtile.primitives.ir import Eqn, Region, Var
 from jtile.primitives.rewriter import Rewriter
 
@@ -18,7 +19,7 @@ def share_atomically(program: Region, types: Collection[np.dtype]) -> Region:
         kinds = {access.kind for access in carry_accesses(loop, index)}
         return kinds == {"add"} and loop.invars[index].aval.dtype in types
 
-    sharing = (eqn for eqn in program.walk() if eqn.params.get("shared"))
+    sharing = (eqn for eqn in program.walk() if eqn.params.get("shared") and not running_peaks(eqn))
     loops = {loop for loop in sharing if all(only_adds(loop, index) for index in loop.params["shared"])}
     return _Sharer(loops).run(program) if loops else program
 

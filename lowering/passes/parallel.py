@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jtile.lowering.passes.accesses import Access, Opaque, carry_accesses
+from jtile.lowering.passes.peaks import peak_carries
 from jtile.primitives.control.loop import counter_of, loop_p
 from jtile.primitives.errors import ArgumentError
 from jtile.primitives.ir import Eqn, Region, Var
@@ -29,10 +30,10 @@ def verdict(loop: Eqn) -> dict[str, Any]:
     asserted = loop.params["parallel"]
     if asserted is False:
         return {"parallel": False, "shared": (), "reason": loop.params["reason"]}
-    shared = []
+    shared, peaks = [], peak_carries(loop)
     for index in range(len(loop.invars)):
         try:
-            shared += [index] * is_shared(loop, index)
+            shared += [index] * (index in peaks or is_shared(loop, index))
         except Opaque as why:
             if asserted:
                 raise ArgumentError(
@@ -43,7 +44,8 @@ def verdict(loop: Eqn) -> dict[str, Any]:
         except Dependent as why:
             return _sequential(str(why))
     reason = "parallel=True" if asserted else "its trips touch separate windows"
-    return {"parallel": True, "shared": tuple(shared), "reason": reason + ", or only add" * bool(shared)}
+    how = ", or only add" * bool(shared) + " or raise a peak" * bool(peaks)
+    return {"parallel": True, "shared": tuple(shared), "reason": reason + how}
 
 
 class Dependent(Exception):

@@ -1,4 +1,4 @@
-"""Shares a loop whose trips only add to a carry: each lane of trips sums into a private copy.
+"""Shares a loop whose trips only add to a carry, or raise a peak: each lane of trips has a private copy.
 
     total = loop over trips: total[at] += part      →      stack = parallel loop over lanes:
                                                                stack[lane] = loop over its trips, from 0
@@ -18,6 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jtile.lowering.passes.accesses import carry_accesses
+from jtile.lowering.passes.peaks import Peak, peak_carries, running_peaks
 from jtile.lowering.schedule.owners import emit_owned, plan_ownership
 from jtile.lowering.tiling.model import CostModel, likely_trips
 from jtile.lowering.tiling.split import combined
@@ -27,6 +28,7 @@ from jtile.primitives.ops import elementwise as ew
 from jtile.primitives.ops.creation import empty_p, uniform_like
 from jtile.primitives.ops.reductions import widened
 from jtile.primitives.ops.shapes import transpose_p
+from jtile.primitives.ops.softmax import decay
 from jtile.primitives.ops.windows import assemble_p
 from jtile.primitives.rewriter import Rewriter
 from jtile.primitives.scalars import algebra as al
@@ -45,9 +47,10 @@ class Reach(NamedTuple):
 
 
 def reach(loop: Eqn, index: int) -> Reach:
-    accesses, whole = carry_accesses(loop, index), loop.invars[index].aval.shape
+    accesses = [] if index in peak_carries(loop) else carry_accesses(loop, index)
+    whole = loop.invars[index].aval.shape
     shape, offsets = list(whole), [0] * len(whole)
-    for axis in range(len(whole)) if all(access.kind == "add" for access in accesses) else ():
+    for axis in range(len(whole)) if {access.kind for access in accesses} == {"add"} else ():
         first, *others = {access.offsets[axis] for access in accesses}
         size = max(access.eqn.invars[1].aval.shape[axis] for access in accesses)
         if (
@@ -85,7 +88,7 @@ def best_fold(loop: Eqn, model: CostModel) -> Fold:
             alone * -(-trips // lanes) / trips + model.wake_time(lanes) + model.private_time(private, lanes)
         )
         options.append(Fold(time, functools.partial(_emit_lanes, lanes=lanes)))
-    if ownership := plan_ownership(loop, model):
+    if not running_peaks(loop) and (ownership := plan_ownership(loop, model)):
         options.append(Fold(ownership.time, functools.partial(emit_owned, plan=ownership)))
     return min(options, key=lambda fold: fold.time)
 
@@ -93,7 +96,7 @@ def best_fold(loop: Eqn, model: CostModel) -> Fold:
 def _emit_lanes(rewriter: Rewriter, loop: Eqn, init: Sequence[Var], lanes: int) -> list[Var]:
     trips, inner = rewriter.ints(loop.params["trips"]), _Moved().going_on_from(rewriter)
     reaches = {index: reach(loop, index) for index in loop.params["shared"]}
-    private = {}
+    private, peaks = {}, {peak.carry: peak for peak in running_peaks(loop)}
     for index, (shape, offsets, writes) in reaches.items():
         whole = init[index].aval
         box = tuple(
@@ -107,6 +110,7 @@ def _emit_lanes(rewriter: Rewriter, loop: Eqn, init: Sequence[Var], lanes: int) 
             return inner.inline(loop.params["body"], index_var(al.add(al.mul(turn, lanes), number)), *own)
 
         start = [uniform_like(private[n], 0) if n in private else carry for n, carry in enumerate(carries)]
+        start = [init[n] if n in peaks else var for n, var in enumerate(start)]
         turns = al.cdiv(al.sub(trips, number), lanes)
         results = build_loop(turns, start, trip, parallel=False, ranks=loop.params["ranks"])
         for index, type_ in private.items():
@@ -124,7 +128,10 @@ def _emit_lanes(rewriter: Rewriter, loop: Eqn, init: Sequence[Var], lanes: int) 
     results = build_loop(
         lanes, start, lane, parallel=True, reason=loop.params["reason"], name=loop.params["name"]
     )
-    for index, type_ in private.items():
+    for peak in peaks.values():
+        _merge(peak, init, results)
+    for index in sorted(private.keys() - peak_carries(loop)):
+        type_ = private[index]
         kind = "max" if type_.dtype == np.bool_ else "sum"
         total = ew.astype(Tensor(combined(widened(Tensor(results[index])).ir, kind)), type_.dtype)
         if type_.shape == init[index].aval.shape:
@@ -134,6 +141,16 @@ def _emit_lanes(rewriter: Rewriter, loop: Eqn, init: Sequence[Var], lanes: int) 
                 init[index], total.ir, offsets=rewriter.ints(reaches[index].offsets), add=True
             )
     return results
+
+
+def _merge(peak: Peak, init: Sequence[Var], results: list[Var]) -> None:
+    """Replaces the lanes' stacks of a peak and its sums by the whole loop's."""
+    stack = results[peak.carry]
+    results[peak.carry] = combined(stack, peak.kind)
+    for index in peak.sums:
+        earlier, lanes = (decay(Tensor(x), Tensor(results[peak.carry])) for x in (init[peak.carry], stack))
+        total = Tensor(init[index]) * earlier + Tensor(combined((Tensor(results[index]) * lanes).ir))
+        results[index] = total.astype(init[index].aval.dtype).ir
 
 
 class _Moved(Rewriter):

@@ -18,12 +18,18 @@ from jtile.primitives.tensor import Tensor, as_axes, as_shape, as_tensor
 
 _shift = ew.elementwise(lambda peak: jnp.where(peak == -np.inf, 0, peak), "shift")
 _inverse = ew.elementwise(lambda total: 1 / jnp.where(total == 0, np.inf, total), "inverse")
+_unless_empty = ew.elementwise(lambda peak, x: jnp.where(peak == -np.inf, 0, x), "unless_empty")
 # The logarithm of a total, whose derivative is 0 where there is nothing to total.
 _log = ew.elementwise(lambda total: jnp.log(jnp.where(total == 0, 0, total)), "log")
 
 
 def _peak(x: Tensor, axis: Axis) -> Tensor:
     return reductions.max(ew.stop_gradient(x), axis, keepdims=True)
+
+
+def decay(score: Any, peak: Any) -> Tensor:
+    """The weight of `score`, or of all that was summed under it, beside a `peak` that is no lower."""
+    return ew.exp(ew.subtract(score, _shift(peak)))
 
 
 def softmax(x: Any, axis: Axis = -1) -> Tensor:
@@ -77,20 +83,20 @@ def softmax_update(state: SoftmaxState, scores: Any, values: Any) -> SoftmaxStat
         scores = view(scores, scores.shape, [0] * scores.ndim, limits)
     chunk_peak = _peak(scores, -1)
     peak = ew.maximum(state.peak, chunk_peak)
-    weights, decay = (ew.exp(x - _shift(peak)) for x in (scores, state.peak))
+    weights, kept = decay(scores, peak), decay(state.peak, peak)
     narrow = weights.astype(values.dtype) if values.dtype.name in ("bfloat16", "float16") else weights
     chunk = matmul(narrow, values.astype(narrow.dtype))
     return SoftmaxState(
         peak,
-        state.total * decay + reductions.sum(weights, -1, keepdims=True),
-        state.weighted * decay + ew.where(chunk_peak == -np.inf, 0, chunk),
+        state.total * kept + reductions.sum(weights, -1, keepdims=True),
+        state.weighted * kept + _unless_empty(chunk_peak, chunk),
     )
 
 
 def softmax_merge(a: SoftmaxState, b: SoftmaxState) -> SoftmaxState:
     """Joins the states of two separate runs of keys."""
     peak = ew.maximum(a.peak, b.peak)
-    decay_a, decay_b = (ew.exp(ew.subtract(state.peak, _shift(peak))) for state in (a, b))
+    decay_a, decay_b = decay(a.peak, peak), decay(b.peak, peak)
     return SoftmaxState(
         peak, decay_a * a.total + decay_b * b.total, decay_a * a.weighted + decay_b * b.weighted
     )

@@ -3,24 +3,24 @@
 import jax
 import jax.numpy as jnp
 import pytest
-import test_gate_score as gates
-import test_matmul as matmuls
+from attention import test_gate_score as gates
 from gpu.checks import compile_for_hopper, xla_work
-from test_loops import (  # noqa: F401
+from language import test_matmul as matmuls
+from language.test_scalars import test_operators_at_run_time, test_ops_loops_and_conditions_survive_json  # noqa: F401
+from language.test_views import (  # noqa: F401
+    test_a_loop_reads_what_an_earlier_one_wrote,
+    test_largest_of_a_view,
+    test_ragged_softmax,
+)
+from passes.test_loops import (  # noqa: F401
     test_buffers_that_swap_places,
     test_cond_gives_the_box_of_the_branch_taken,
     test_while_loop,
 )
-from test_paths import test_begin_and_end_give_four_paths_at_each_rank  # noqa: F401
-from test_pitfalls import (  # noqa: F401
+from passes.test_paths import test_begin_and_end_give_four_paths_at_each_rank  # noqa: F401
+from passes.test_pitfalls import (  # noqa: F401
     test_an_in_place_store_does_not_read_its_own_output,
     test_topk_of_infinities,
-)
-from test_scalars import test_operators_at_run_time, test_ops_loops_and_conditions_survive_json  # noqa: F401
-from test_views import (  # noqa: F401
-    test_a_loop_reads_what_an_earlier_one_wrote,
-    test_largest_of_a_view,
-    test_ragged_softmax,
 )
 
 import jtile as jt

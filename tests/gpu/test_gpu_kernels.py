@@ -5,12 +5,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import test_nn
+from attention import test_nn
+from attention.test_gate_score import sigmoid
+from attention.test_nsa import SMALL, Case
 from gpu.checks import compile_for_hopper, xla_work
+from language.test_views import ragged_softmax
 from support import assert_close, f64, uniform
-from test_gate_score import sigmoid
-from test_nsa import SMALL, Case
-from test_views import ragged_softmax
 
 import jtile as jt
 from jtile import nn, nsa

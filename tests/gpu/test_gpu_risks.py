@@ -3,11 +3,11 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_close, f64, padded, poisoned, uniform
-from test_views import (  # noqa: F401
+from language.test_views import (  # noqa: F401
     test_a_view_overhangs_or_is_empty,
     test_offsets_that_overflow_64_bits_touch_nothing_outside,
 )
+from support import assert_close, f64, padded, poisoned, uniform
 
 import jtile as jt
 

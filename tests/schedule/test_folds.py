@@ -173,3 +173,56 @@ def test_attentions_gradient_in_key_major_order(window, workers, monkeypatch):
     assert all(one.threaded for one in jt.explain(ours, *args).kernels if one.unit != "vector")
     for a, b in zip(ours(*args), theirs(*args)):
         np.testing.assert_allclose(a, b, atol=1e-3)
+
+
+@settings(max_examples=25)
+@given(st.sampled_from(["flat", "nested", "guarded", "merged"]), st.integers(0, 200), st.integers(0, 99))
+def test_an_online_softmax_is_split_among_the_workers(form, length, seed):
+    rng = np.random.default_rng(seed)
+    scores, values = (
+        rng.normal(size=(3, 200)).astype(np.float32) * 30,
+        rng.normal(size=(200, 8)).astype(np.float32),
+    )
+    scores[1, rng.random(200) < 0.9] = scores[2] = -np.inf
+
+    def attend(scores, values, length):
+        def take(i, state):
+            return jt.softmax_update(state, scores[:, :length][:, jt.ds(i, 8)], values[:length][jt.ds(i, 8)])
+
+        blank = jt.softmax_init((3, 8))
+        body = {
+            "flat": take,
+            "nested": lambda i, state: jt.loop(i, i + 16, take, state, step=8),
+            "guarded": lambda i, state: jt.cond(i < length, lambda: take(i, state), lambda: state),
+            "merged": lambda i, state: jt.softmax_merge(state, take(i, blank)),
+        }[form]
+        return jt.loop(8, 200, body, take(0, blank), step=16 if form == "nested" else 8).result()
+
+    weights = np.exp(scores[:, :length].astype(np.float64))
+    expected = weights @ values[:length] / np.maximum(weights.sum(1, keepdims=True), 1e-300)
+    assert jt.kernel(attend).explain(scores, values, length).loops[0].parallel
+    np.testing.assert_allclose(run("copies", attend, scores, values, length), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("step", "is_fold"),
+    [
+        (lambda m, a, b, x: (m.maximum(x, a), m.minimum(b, x)), True),
+        (lambda m, a, b, x: (m.maximum(a, x), b + x), True),
+        (lambda m, a, b, x: (m.maximum(a, x), b + a), False),
+        (lambda m, a, b, x: (m.minimum(m.maximum(a, x), x + 1), b), False),
+        (lambda m, a, b, x: (m.maximum(b, x), m.maximum(a, -x)), False),
+        (lambda m, a, b, x: (m.maximum(a - 1, x), b), False),
+        (lambda m, a, b, x: (m.maximum(a, x), m.maximum(b, a - x)), False),
+    ],
+)
+def test_only_a_true_running_peak_is_a_fold(step, is_fold):
+    def function(x):
+        return jt.loop(1, 40, lambda i, carry: step(jt, *carry, x[i]), (x[0], x[0] * 2))
+
+    x = np.random.default_rng(0).integers(-99, 99, (40, 6, 1)).astype(np.float32)
+    expected = x[0], x[0] * 2
+    for row in x[1:]:
+        expected = step(np, *expected, row)
+    assert jt.kernel(function).explain(x).loops[0].parallel == is_fold
+    jax.tree.map(np.testing.assert_array_equal, run("copies", function, x), expected)

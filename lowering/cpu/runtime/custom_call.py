@@ -57,14 +57,13 @@ def native_call(
     scratch = (
         [jax.ShapeDtypeStruct((workers * scratch_bytes + ALIGNMENT,), np.uint8)] if scratch_bytes else []
     )
-    sizes = {place: math.prod(type_.shape) * type_.dtype.itemsize for place, type_ in enumerate(out_types)}
-    _require_memory(
-        workers * scratch_bytes + sum(n for at, n in sizes.items() if at not in (aliases or {}).values())
-    )
-    new = [
-        place for place in sizes if sizes[place] >= 2 * HUGE_PAGE and place not in (aliases or {}).values()
-    ]
-    large = [number for place in new for number in (len(operands) + place, sizes[place])]
+    new = {
+        len(operands) + place: math.prod(type_.shape) * type_.dtype.itemsize
+        for place, type_ in enumerate((*out_types, *scratch))
+        if place not in (aliases or {}).values()
+    }
+    _require_memory(sum(new.values()))
+    large = [number for place, size in new.items() if size >= 2 * HUGE_PAGE for number in (place, size)]
     results = _call_named(re.sub(r"[^A-Za-z0-9_]", "_", name)).bind(
         *operands,
         types=tuple(jax.core.ShapedArray(type_.shape, type_.dtype) for type_ in (*out_types, *scratch)),

@@ -4,8 +4,8 @@ import json
 import jax
 import numpy as np
 import pytest
+from language.test_views import ragged_softmax
 from support import uniform
-from test_views import ragged_softmax
 
 import jtile as jt
 

@@ -16,7 +16,7 @@ from support import assert_close, f64, uniform
 
 import jtile as jt
 
-STORED = Path(__file__).parent / "data" / "program_v1.json"
+STORED = Path(__file__).parents[1] / "data" / "program_v1.json"
 Totals = collections.namedtuple("Totals", "rows count")
 BIAS = uniform(8, seed=1)
 X, W, LENGTHS = uniform((6, 8)), uniform((8, 8), seed=2), np.array([3, 8, 0, 5, 1, 7], np.int32)

@@ -73,7 +73,7 @@ def test_ties_go_to_the_lower_block_and_padding_never_wins():
 
 
 def test_the_example_gives_the_four_stages(kernel):
-    gen_slc = kernel(runpy.run_path(Path(__file__).parent.parent / "examples/gen_slc.py")["gen_slc"])
+    gen_slc = kernel(runpy.run_path(Path(__file__).parents[2] / "examples/gen_slc.py")["gen_slc"])
     p = probabilities((128, 511), "float16")
     transposed, sums, by_head, scores = gen_slc(poisoned(p, (128, 255)), 4097)
     wanted = np.array([reference.block_scores(head[None], 4097, 0, CONFIG) for head in p])
