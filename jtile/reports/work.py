@@ -97,14 +97,16 @@ class WorkLog:
         counter = _Counter(self.program)
         counter.run(self.program, *operands)
 
-        def record(words: Any) -> Any:
+        def record(words: Any, _: Any) -> Any:
             counts = np.asarray(words).view(np.float64).ravel()
             for (kernel, what), slot in counter.slots.items():
                 self.totals[kernel][what] += float(counts[slot])
             return np.int32(0)
 
         words = jax.lax.bitcast_convert_type(counter.counts[...], np.uint32)  # a callback may not have x64
-        return jax.pure_callback(record, jax.ShapeDtypeStruct((), np.int32), words)
+        # With a part of each operand, XLA hoists it out of a loop no sooner than the kernels.
+        corners = [x[(slice(1),) * x.ndim] != 0 for x in operands]
+        return jax.pure_callback(record, jax.ShapeDtypeStruct((), np.int32), words, corners)
 
     def by_kernel(self) -> dict[str, Work]:
         return {

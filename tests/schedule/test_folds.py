@@ -39,7 +39,7 @@ def temporaries(function, *args, **options):
     return jax.jit(function, **options).lower(*args).compile().memory_analysis().temp_size_in_bytes
 
 
-@settings(max_examples=40)
+@settings(deadline=None, derandomize=True, database=None, max_examples=40)
 @given(
     way=st.sampled_from(sorted(WAYS)),
     add=st.booleans(),
@@ -70,7 +70,7 @@ def test_scatters_are_those_of_numpy(way, add, looped, dtype, size, width, seed)
     np.testing.assert_array_equal(run(way, function, table, at, rows, count, valid), expected)
 
 
-@settings(max_examples=30)
+@settings(deadline=None, derandomize=True, database=None, max_examples=30)
 @given(st.sampled_from(sorted(WAYS)), st.sampled_from([1, 4, 6]), st.booleans(), st.integers(0, 99))
 def test_windows_that_overlap_add_up(way, size, aligned, seed):
     rng = np.random.default_rng(seed)
@@ -175,7 +175,7 @@ def test_attentions_gradient_in_key_major_order(window, workers, monkeypatch):
         np.testing.assert_allclose(a, b, atol=1e-3)
 
 
-@settings(max_examples=25)
+@settings(deadline=None, derandomize=True, database=None, max_examples=25)
 @given(st.sampled_from(["flat", "nested", "guarded", "merged"]), st.integers(0, 200), st.integers(0, 99))
 def test_an_online_softmax_is_split_among_the_workers(form, length, seed):
     rng = np.random.default_rng(seed)

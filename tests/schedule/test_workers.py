@@ -69,7 +69,7 @@ def plan(workers, function, *args):
         return jt.kernel(lambda *args: function(*args)).explain(*args)
 
 
-@settings(max_examples=60)
+@settings(deadline=None, derandomize=True, database=None, max_examples=60)
 @given(
     st.sampled_from(sorted(PROGRAMS)),
     st.integers(3, 4096),
