@@ -19,7 +19,7 @@ from jtile.lowering.checker import raise_failed_check
 from jtile.primitives.checks import checking, has_checks, is_checking
 from jtile.primitives.control.values import from_var, to_var
 from jtile.primitives.errors import ArgumentError, DTypeError
-from jtile.primitives.ir import Region, is_tracing
+from jtile.primitives.ir import Region, current_scope, is_tracing
 from jtile.primitives.ops.packing import Packed, unpack
 from jtile.primitives.ops.windows import read
 from jtile.primitives.program import Traced, trace_program
@@ -28,6 +28,8 @@ from jtile.primitives.signatures import bind, naming_arguments
 from jtile.primitives.tensor import Tensor, as_tensor
 from jtile.program import Program
 from jtile.reports.explanation import Explanation
+
+CALLS_KERNELS = "calls kernels"  # in the memo of a program's outermost scope
 
 
 class Kernel:
@@ -87,6 +89,7 @@ class Kernel:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_tracing():
+            current_scope().chain[0].memo[CALLS_KERNELS] = True
             return self._apply(*self._split(args, kwargs))
         try:
             leaves = jax.tree.leaves((args, kwargs))

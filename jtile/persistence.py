@@ -55,7 +55,7 @@ def lower_cached(cache: Any, key: str, run: Callable[..., Any], context: Any, op
 
     around, module = context.module_context, mlir.ir.Module.parse(_fetch(cache, key, build))  # type: ignore[arg-type]
     name = mlir.merge_mlir_modules(around.module, "jtile", module, dst_symtab=around.symbol_table)
-    return func.CallOp(around.symbol_table[name], list(operands)).results
+    return func.CallOp(around.symbol_table[name], list(operands)).results  # type: ignore[call-arg]
 
 
 def _fetch(cache: Any, key: str, build: Callable[[], bytes]) -> bytes:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections import ChainMap
+from collections import ChainMap, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -25,6 +25,8 @@ from jtile.primitives.ops.windows import inside_box, read_default, written_box
 from jtile.primitives.scalars import algebra as al
 from jtile.primitives.scalars.expr import Expr, Int, bounds, magnitude, postorder
 from jtile.primitives.types import ScalarType
+
+_LONG_SUM = 3  # terms
 
 
 def as_int64(x: Any) -> Any:
@@ -84,6 +86,7 @@ class Evaluator:
     def __init__(self) -> None:
         self.values: dict[Var, Any] = {}
         self.undefined: set[Var] = set()  # memory that holds nothing yet, so need not be copied
+        self._sums: deque[Expr] = deque(maxlen=16)  # the last long ones
         self.compiled: dict[Callee, Callable[..., Any]] = {}
         self.known: ChainMap[Any, Any] = ChainMap()  # symbols, and the expressions evaluated so far
 
@@ -91,10 +94,23 @@ class Evaluator:
         """The value of an expression: a Python int, or a traced int64."""
         for node in postorder(x, self.known):
             args = [self.known[arg] if isinstance(arg, Expr) else as_int64(arg) for arg in node.args]
+            if node.op == "add" and len(args) > _LONG_SUM and len(set(node.args)) == len(args):
+                args = self._with_known_part(node, args)
             if node.op in ("ge", "eq") and magnitude(node.args[0]) >= 2**63:
                 args[0] = self._with_true_sign(node.args[0])
             self.known[node] = _INT_RULES[node.op](node, *args)
         return self.known[x] if isinstance(x, Expr) else x
+
+    def _with_known_part(self, node: Expr, values: list[Any]) -> list[Any]:
+        """A running offset is one flat sum, which has all the terms of an earlier one."""
+        terms = set(node.args)
+        parts = (other for other in self._sums if other in self.known and terms.issuperset(other.args))
+        part = max(parts, key=lambda other: len(other.args), default=None)
+        self._sums.append(node)
+        if part is None:
+            return values
+        terms.difference_update(part.args)
+        return [self.known[part], *(value for arg, value in zip(node.args, values) if arg in terms)]
 
     def _with_true_sign(self, difference: Int) -> Any:
         """A comparison of 64-bit values subtracts them, which may overflow. A rough sum in floats cannot."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
@@ -98,7 +99,11 @@ def persistent_cache() -> Any:
     """JAX's cache of compiled programs, with `get(key)` and `put(key, bytes)`; `None` if it is off."""
     if not (jax.config.jax_compilation_cache_dir and jax.config.jax_enable_compilation_cache):  # type: ignore[attr-defined]
         return None
-    return compilation_cache._get_cache(xla_bridge.get_backend("cpu"))
+    try:
+        return compilation_cache._get_cache(xla_bridge.get_backend("cpu"))
+    except (OSError, RuntimeError) as error:  # as JAX does, when the cache cannot be opened
+        warnings.warn(f"JAX's persistent compilation cache cannot be used: {error}", stacklevel=2)
+        return None
 
 
 def constant_value(array: Any, depth: int = 16) -> np.ndarray | None:

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 
 from jtile.call import Call
-from jtile.functions import traced
+from jtile.functions import kernel_or_function
 from jtile.lowering.cpu.call import native_kernel
 from jtile.lowering.cpu.machine import limits
 from jtile.lowering.cpu.runtime.timeline import Timeline
@@ -126,8 +126,8 @@ def _work_logs(calls: Sequence[Call]) -> dict[Call, WorkLog]:
 
 def profile(fn: Any, /, *args: Any, **kwargs: Any) -> Profile:
     """Runs a kernel, or a JAX function that calls some, a few times, timing each tile of each kernel."""
-    _, staged = traced(fn, args, kwargs)
-    arrays, timeline = staged.operands, Timeline(MAX_TASKS)
+    _, staged = kernel_or_function(fn, args, kwargs)
+    arrays, timeline = staged.real_operands("jt.profile"), Timeline(MAX_TASKS)
     logs = _work_logs(staged.calls)
 
     def natively(log: WorkLog, *operands: Any) -> list[Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -90,7 +90,7 @@ class WorkLog:
 
     def __init__(self, program: Region) -> None:
         self.program = program
-        self.totals: dict[str, Counter[Any]] = defaultdict(Counter)
+        self.totals: dict[str, dict[Any, float]] = defaultdict(lambda: defaultdict(float))
 
     def count(self, *operands: Any) -> Any:
         """Stages out the counting. It gives a 0, and counts only if that is used."""
@@ -114,7 +114,7 @@ class WorkLog:
         }
 
 
-def _work(launch: Eqn, totals: Counter[Any]) -> Work:
+def _work(launch: Eqn, totals: dict[Any, float]) -> Work:
     calls = totals["calls"]
     read = sum(min(amount, calls * var.aval.nbytes) for var, amount in totals.items() if isinstance(var, Var))
     results = sum(var.aval.nbytes for var in launch.outvars if isinstance(var.aval, TensorType))

@@ -14,11 +14,8 @@ import jax
 import numpy as np
 
 from jtile.call import Call
-from jtile.functions import Staged, traced
-from jtile.kernels import Kernel
-from jtile.kernels import kernel as make_kernel
+from jtile.functions import Fixed, Staged, kernel_or_function
 from jtile.lowering.grid import FREE_OPS
-from jtile.primitives.errors import UnsupportedError
 from jtile.primitives.hints import Hints
 from jtile.primitives.ir import Eqn, Region
 from jtile.primitives.ops.matmul import matmul_p
@@ -109,17 +106,14 @@ def _plan(call: Call) -> str:
 
 def _search(staged: Staged, call: Call, limit: int, progress: bool) -> Choices:
     """The best hints for one of a function's calls, by the time of the whole function."""
-    if any(isinstance(array, jax.core.Tracer) for array in staged.operands):
-        raise UnsupportedError(
-            "jt.tune times real calls; call it outside `jax.jit`, and use its result inside"
-        )
+    operands = staged.real_operands("jt.tune")
 
     def variant(choices: Choices) -> Call:
         return call.replace(program=with_choices(call.program, choices), check=False)
 
     def runner(candidate: Call) -> Any:
         changed = staged.changing(lambda one: candidate if one == call else one)
-        return functools.partial(jax.jit(changed.run), *staged.operands)
+        return functools.partial(jax.jit(changed.run), *operands)
 
     best: Choices = {}
     best_run, seen = runner(variant(best)), {_plan(call)}
@@ -154,7 +148,7 @@ def tune(
     It times at most `candidates` for each kernel. The result is remembered in `cache_dir`, so a later call
     for the same program and hardware is quick.
     """
-    program, staged = traced(fn, args, kwargs)
+    kernel, staged = kernel_or_function(fn, args, kwargs)
     best: dict[str, Choices] = {}
     for call in staged.calls:
         cache, key = TuningCache(cache_dir, call.backend), fingerprint(call.program)
@@ -166,13 +160,17 @@ def tune(
         choices = best.get(fingerprint(program))
         return with_choices(program, choices) if choices else program
 
-    if program is not None:
-        kernel = fn if isinstance(fn, Kernel) else make_kernel(fn)
+    if kernel is not None:
         return kernel.with_options(revise=lambda program: revise(kernel.revise(program)))
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def run(fixed: Fixed, *leaves: Any) -> Any:
+        again = Staged.flat(functools.partial(fixed.apply, fn), leaves).trimmed()
+        return again.changing(lambda call: call.replace(program=revise(call.program))).run(*again.operands)
 
     @functools.wraps(fn, updated=())
     def tuned(*args: Any, **kwargs: Any) -> Any:
-        staged = Staged.of(fn, args, kwargs)
-        return staged.changing(lambda call: call.replace(program=revise(call.program))).run(*staged.operands)
+        fixed, leaves = Fixed.split(args, kwargs, staged.numbers)
+        return run(fixed, *leaves)
 
-    return jax.jit(tuned)
+    return tuned

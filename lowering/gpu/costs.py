@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from jtile.lowering.gpu.division import ATOMIC_TYPES, TENSOR_CORE_TYPES, handover
 from jtile.lowering.gpu.scratch import SHARED_WORDS
 from jtile.lowering.tiling.model import CostModel
-from jtile.lowering.tiling.problem import TileProblem, cut, work_shape
+from jtile.lowering.tiling.problem import TileProblem, cut, run_length, work_shape
 from jtile.lowering.tiling.split import splittable_axes, tile_op
 from jtile.primitives.errors import UnsupportedError, at_line
 from jtile.primitives.ir import Eqn
@@ -124,9 +124,4 @@ def _product_sides(problem: TileProblem, eqn: Eqn) -> set[int | None]:
 
 def _bytes_read(shape: Shape, tile: Shape, itemsize: int) -> float:
     """What moving one tile of an array takes, in whole sectors for each contiguous run."""
-    run = itemsize
-    for size, part in zip(shape[::-1], tile[::-1]):
-        run *= part
-        if part < size:
-            break
-    return math.prod(tile) * itemsize * max(_SECTOR / max(run, 1), 1)
+    return math.prod(tile) * itemsize * max(_SECTOR / (run_length(shape, tile) * itemsize), 1)

@@ -10,6 +10,7 @@ import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -109,7 +110,10 @@ class _Stretch:
         pending = [eqn]
         while pending:
             eqn = pending[-1]
-            needs = [*eqn.uses.vars, *sorted(eqn.uses.symbols, key=lambda x: (len(x.name), x.name))]
+            needs: list[Any] = [
+                *eqn.uses.vars,
+                *sorted(eqn.uses.symbols, key=lambda x: (len(x.name), x.name)),
+            ]
             if (item := next((item for item in needs if item not in self._seen), None)) is None:
                 self._seen.update(eqn.outvars, eqn.binds)
                 self.eqns.append(pending.pop())

@@ -49,7 +49,8 @@ class Reach(NamedTuple):
 def reach(loop: Eqn, index: int) -> Reach:
     accesses = [] if index in peak_carries(loop) else carry_accesses(loop, index)
     whole = loop.invars[index].aval.shape
-    shape, offsets = list(whole), [0] * len(whole)
+    shape = list(whole)
+    offsets: list[Int] = [0] * len(whole)
     for axis in range(len(whole)) if {access.kind for access in accesses} == {"add"} else ():
         first, *others = {access.offsets[axis] for access in accesses}
         size = max(access.eqn.invars[1].aval.shape[axis] for access in accesses)
@@ -59,7 +60,7 @@ def reach(loop: Eqn, index: int) -> Reach:
             and symbols_of(first) <= loop.uses.symbols
             and bounds(first)[0] >= 0
         ):
-            shape[axis], offsets[axis] = size, first  # type: ignore[call-overload]
+            shape[axis], offsets[axis] = size, first
     return Reach(tuple(shape), tuple(offsets), frozenset(access.eqn for access in accesses))
 
 

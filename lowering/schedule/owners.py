@@ -27,7 +27,7 @@ class Rows(NamedTuple):
     """Where one addition lands, along the axis of its carry that is cut into stripes."""
 
     first: Int
-    count: int
+    height: int
     among: int
     nbytes: int  # of one row
 
@@ -60,7 +60,7 @@ def plan_ownership(loop: Eqn, model: CostModel) -> Ownership | None:
     writes = {eqn: rows for one in found for eqn, rows in one.items()}
     regions = [region for region in adding.params["body"].all_regions() if writes.keys() & region.eqns]
     guards = {region: guard for region in regions if (guard := _guard(region, writes))}
-    window = max(rows.count for rows in writes.values())
+    window = max(rows.height for rows in writes.values())
     stripe = window * -(-model.stripe_bytes // (window * min(rows.nbytes for rows in writes.values())))
     rounds = 1 if all(al.divisor(rows.first) % window == 0 for rows in writes.values()) else 2
     owners = min(model.workers, min(rows.among for rows in writes.values()) // (stripe * rounds))
@@ -93,7 +93,7 @@ def _rows(loop: Eqn, index: int) -> dict[Eqn, Rows]:
         for axis in range(type_.ndim)
         if not any(symbols_of(one.offsets[axis]) <= loop.uses.symbols for one in accesses)
     )
-    return max(options, key=lambda option: min(x.among // x.count for x in option.values()), default={})
+    return max(options, key=lambda option: min(x.among // x.height for x in option.values()), default={})
 
 
 def _guard(region: Region, rows: Mapping[Eqn, Rows]) -> Guard | None:
@@ -145,7 +145,7 @@ class _Guarded(Rewriter):
         self.emit_all([eqn for eqn in region.eqns[:end] if eqn not in guard.eqns])
         before: dict[Var, Var] = {}  # for each updated carry, its value before the first of the additions
         for eqn in guard.writes:
-            before[eqn.outvars[0]] = before.pop(eqn.invars[0], None) or self.var(eqn.invars[0])
+            before[eqn.outvars[0]] = before.pop(eqn.invars[0], self.var(eqn.invars[0]))
 
         def add() -> list[Var]:
             self.emit_all(guard.eqns)

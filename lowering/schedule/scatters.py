@@ -46,7 +46,7 @@ class _Scheduler(Rewriter):
         is_listed = indices.size == indices.shape[axis] == src.shape[axis] > 0  # one index for each slice
         if is_large and is_listed and eqn.params["add"] and self.model.useful_workers(time) > 1:
             has_rows = src.size >= _ROW * indices.size and replaced(indices.valid, axis, 1) == (1,) * dst.ndim
-            return [(_row_by_row if has_rows else _in_chunks)(*self.operands(eqn), axis)]
+            return [(_row_by_row if has_rows else _in_chunks)(*self.operands(eqn), axis=axis)]
         maker = self.makers.get(eqn.invars[0])
         is_stored = maker is None or bool(maker.regions) or maker.primitive in (assemble_p, scatter_p)
         if is_stored and not (is_large and dst.size <= _DENSE * src.size):
@@ -54,7 +54,7 @@ class _Scheduler(Rewriter):
         return self.copy(eqn)
 
 
-def _row_by_row(dst: Var, indices: Var, src: Var, axis: int) -> Var:
+def _row_by_row(dst: Var, indices: Var, src: Var, *, axis: int) -> Var:
     def add_row(number: Int, total: Var) -> list[Var]:
         at = along(dst.aval.ndim, axis, number)
         index = narrowed(read_p(indices, indices=at, default=None).aval.expr)
@@ -64,7 +64,7 @@ def _row_by_row(dst: Var, indices: Var, src: Var, axis: int) -> Var:
     return build_loop(al.minimum(indices.aval.valid[axis], src.aval.valid[axis]), [dst], add_row)[0]
 
 
-def _in_chunks(dst: Var, indices: Var, src: Var, axis: int) -> Var:
+def _in_chunks(dst: Var, indices: Var, src: Var, *, axis: int) -> Var:
     size = max(_CHUNK_ELEMENTS * src.aval.shape[axis] // src.aval.size, 1)
 
     def add_chunk(number: Int, total: Var) -> list[Var]:

@@ -63,6 +63,16 @@ def cut(shape: Shape, cuts: Cuts, tiles: Sequence[int]) -> Shape:
     return tuple(size if axis is None else tiles[axis] for size, axis in zip(shape, cuts))
 
 
+def run_length(shape: Shape, tile: Shape) -> int:
+    """How many elements of a tile lie side by side in its array's memory."""
+    run = 1
+    for size, part in zip(shape[::-1], tile[::-1]):
+        run *= part
+        if part < size:
+            break
+    return max(run, 1)
+
+
 class TileProblem:
     """`eqns` as one kernel that stores `outputs`.
 

@@ -129,7 +129,7 @@ def _inline(eqn: Any, args: list[Any]) -> Any:
     if eqn.primitive.name in _IDENTITIES:
         return args if eqn.primitive.multiple_results else args[0]
     inner, consts = compat.open_jaxpr(compat.called_jaxpr(eqn))
-    return _interpret(inner, [*consts, *args], _inline)
+    return _interpret(inner, [*(np.asarray(const)[()] for const in consts), *args], _inline)
 
 
 def _require_elementwise(name: str, jaxpr: Any) -> None:

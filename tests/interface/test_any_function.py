@@ -63,3 +63,33 @@ def test_a_function_with_no_kernel_is_refused():
 def test_a_fault_in_a_kernels_body_is_still_named():
     with pytest.raises(jt.ShapeError):
         jt.profile(lambda x: jt.view(x, (1, 2, 3), (0,)), jnp.ones(4))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda w, x, n: dense(x, w, n).mean(),  # of all rows, those past `n` too
+        lambda w, x, n: dense(x.copy(), jnp.asarray(w).at[0].mul(2), n)[-1],
+        jax.jit(lambda w, x, n: dense(x, w, 5)[:n], static_argnums=2),
+    ],
+)
+def test_a_tuned_function_gives_what_the_function_gives(function, tmp_path):
+    tuned = jt.tune(function, *ARGS, cache_dir=tmp_path, candidates=0, progress=False)
+    for n in (100, 7):
+        np.testing.assert_allclose(tuned(*ARGS[:2], n), function(*ARGS[:2], n), rtol=1e-5)
+    assert jt.profile(function, *ARGS).kernels and jt.explain(function, *ARGS).kernels
+
+
+def test_flags_and_names_stay_static():
+    def function(q, causal, mode):
+        return getattr(jt.nn.attention(q, q, q, causal=causal), mode)()
+
+    assert len(jt.explain(jax.grad(function), jnp.ones((1, 8, 1, 8)), True, "sum").calls) == 2
+
+
+@pytest.mark.parametrize("function", [loss, jt.kernel(lambda w, x, n: x @ w)])
+def test_timing_needs_real_arrays(function, tmp_path):
+    shapes = jax.eval_shape(lambda: ARGS)
+    for measure in (jt.profile, lambda *args: jt.tune(*args, cache_dir=tmp_path)):
+        with pytest.raises(jt.UnsupportedError, match="real calls"):
+            measure(function, *shapes)

@@ -126,3 +126,8 @@ def test_an_unknown_keyword_is_named(call):
 def test_a_program_loads_from_bytes(encoding):
     text = jt.kernel(rows).trace(X, 3).to_json()
     assert jt.Program.from_json(text.encode(encoding)).to_json() == text
+
+
+def test_map_takes_a_jitted_function_that_closes_over_an_array(kernel):
+    scale = jnp.array(2.0)
+    assert kernel(lambda x: jt.map(jax.jit(lambda z: z * scale), x))(jnp.ones(3)).tolist() == [2, 2, 2]

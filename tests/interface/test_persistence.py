@@ -102,3 +102,9 @@ def test_random_programs_have_fingerprints_of_their_own():
 def test_fingerprints_tell_apart_what_prints_alike():
     functions = [lambda x, scale=scale: jt.map(lambda v: v * scale, x) for scale in (1e-30, 1.0000001e-30)]
     assert len({fingerprint(jt.kernel(f).trace(X).jaxpr) for f in functions}) == 2
+
+
+def test_a_cache_that_cannot_be_opened_is_skipped(tmp_path):
+    (tmp_path / "file").touch()
+    script = "import numpy as np, jtile as jt; print(jt.kernel(lambda x: x + 1)(np.ones(2, 'float32')))"
+    assert run_python(script, JAX_COMPILATION_CACHE_DIR=str(tmp_path / "file" / "cache")) == "[2. 2.]"

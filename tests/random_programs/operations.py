@@ -50,7 +50,7 @@ def _scalar_beside(w, a):
     """The model's own scalars have no type, so they take that of `a`."""
     if not w.smooth and w.chance(0.5):
         return w.typed_scalar(1)
-    return f"jt.full((), {w.scalar(1)}, {w.type_of(a)})"
+    return _full((), w.scalar(1), w.type_of(a))
 
 
 @operation(16)
@@ -93,7 +93,7 @@ def where(w):
 def create(w):
     shape = w.sizes(w.between(1, 3))
     return w.one_of(
-        lambda: f"jt.full({shape}, {w.scalar(1)}, {w.dtype()})",
+        lambda: _full(shape, w.scalar(1), w.dtype()),
         lambda: f"jt.broadcast_to(jt.arange({shape[-1]}), {shape}).astype({w.dtype()})",
         lambda: w.new_tensor(shape, w.dtype(ANY)),
         lambda: f"jt.fill(constant({shape}, {w.dtype()}))",
@@ -336,3 +336,8 @@ def conv2d(w):
     padding = w.one_of("same", tuple((w.between(0, 2), w.between(0, 2)) for _ in range(2)))
     options = f"{stride=}, {padding=}, {dilation=}, {groups=}, layout={'NHWC' if nhwc else 'NCHW'!r}"
     return f"jt.conv2d({x}, {weights}, {bias}, {options})"
+
+
+def _full(shape, scalar, dtype):
+    """A negative constant in an unsigned type is an error, as in JAX."""
+    return f"jt.full({shape}, {scalar}{' % 100' * dtype.startswith('u')}, {dtype})"

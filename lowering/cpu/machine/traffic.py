@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from jtile.lowering.tiling.problem import Cuts, TileProblem, work_shape
+from jtile.lowering.tiling.problem import Cuts, TileProblem, run_length, work_shape
 from jtile.lowering.tiling.split import partial_p, tile_op
 from jtile.primitives.ir import Eqn, Var
 from jtile.primitives.ops import conv
@@ -85,11 +85,6 @@ def _transfer(var: Var, shape: Shape, ways: Sequence[Cuts], order: Sequence[int]
 
 def transfer_time(shape: Shape, tile: Shape, itemsize: int) -> float:
     """The time to move one tile of an array, which is longer when its contiguous runs are short."""
-    run = itemsize
-    for size, part in zip(shape[::-1], tile[::-1]):
-        run *= part
-        if part < size:
-            break
     nbytes = math.prod(tile) * itemsize
     per_byte = DRAM_BYTE if math.prod(shape) * itemsize > LAST_CACHE else CACHE_BYTE
-    return nbytes * per_byte * (1 + _STREAM_START / max(run, 1))
+    return nbytes * per_byte * (1 + _STREAM_START / (run_length(shape, tile) * itemsize))
