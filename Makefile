@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 RUN = $(VENV)/bin/python
 
-.PHONY: demo test fuzz bench lint gpu gpu-checks
+.PHONY: demo test fuzz bench scaling lint gpu gpu-checks
 
 demo: $(VENV)/installed
 	$(RUN) examples/gate_score.py $(ARGS)
@@ -16,6 +16,9 @@ fuzz: $(VENV)/installed-test
 
 bench: $(VENV)/installed
 	$(RUN) -m benchmarks $(ARGS)
+
+scaling: $(VENV)/installed
+	$(RUN) -m benchmarks.scaling
 
 # The three checks of GPU kernels that need no GPU. `make test` runs them too, but has no compiler for cubins.
 gpu-checks: $(VENV)/installed-test $(VENV)/installed-cuda-compiler

@@ -23,6 +23,7 @@ from jtile.lowering.cpu.machine.costs import CpuModel
 from jtile.lowering.cpu.machine.host import THREADS_VARIABLE
 
 WORKERS = (16, 64)
+PROFILES = 3  # the best counts, since one tile that the system interrupts would hold up all the workers
 
 
 def attention_gradient(*args):
@@ -62,7 +63,10 @@ def simulated_seconds(workers, function, *args):
     """The kernels' time alone: XLA's glue between them is left out, on one worker too."""
     with mock.patch.dict(os.environ, {THREADS_VARIABLE: str(workers)}):
         jax.clear_caches()
-        profile, model = jt.profile(function, *args), CpuModel()
+        return min(_dealt(jt.profile(function, *args), CpuModel()) for _ in range(PROFILES))
+
+
+def _dealt(profile, model):
     total = 0.0
     for kernel in profile.kernels:
         for tiles in profile.calls_of(kernel.name):

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import pytest
 
 from benchmarks import __main__ as command
+from benchmarks import scaling
 from benchmarks.goals import Result, faster, near_floor, temporaries_under, within
 from benchmarks.harness import Call, Row, Workload, xla
 
@@ -51,3 +52,9 @@ def test_rows_have_distinct_names_and_means_name_rows():
     names = {row.name for row in rows}
     assert len(names) == len(rows)
     assert all(names.issuperset(mean.rows) for mean in means)
+
+
+def test_the_simulation_of_many_workers_says_that_it_is_one(capsys):
+    scaling.report(["softmax 1024²"])
+    heading, row = capsys.readouterr().out.splitlines()
+    assert heading.startswith("SIMULATED") and row.count("x") == 3

@@ -16,12 +16,14 @@ from jtile.lowering.tiling.problem import TileProblem, is_tileable, work_shape
 from jtile.lowering.tiling.split import emit_split, splittable_axes
 from jtile.primitives.control.cond import cond_p
 from jtile.primitives.ir import Eqn, Region, Var
+from jtile.primitives.ops.creation import full_p
 from jtile.primitives.ops.matmul import matmul_p
 from jtile.primitives.ops.shapes import reshape_p
 from jtile.primitives.ops.windows import assemble_p, copy_p
 from jtile.primitives.rewriter import Rewriter
 
 _LAZY_RESHAPE = 1024  # a kernel reshapes this many scattered elements faster than it is launched
+_LARGE_FILL = 8  # times the cache
 _TASK_ELEMENTS = 1024  # of a result, in the least tile that is likely
 
 
@@ -125,6 +127,8 @@ class _Preparer(Rewriter):
             moves_data(eqn) or self.scattered.intersection(operands)
         ):
             self.scattered.update(results)
+        elif eqn.primitive is full_p and results[0].aval.nbytes > _LARGE_FILL * self.model.cache_bytes:
+            self.scattered.update(results)  # so that all workers fill it, not XLA
         return results
 
     def _chunk(self, eqn: Eqn) -> int | None:
