@@ -17,6 +17,7 @@ from jtile.call import Call
 from jtile.lowering.backends import require_backend
 from jtile.lowering.checker import raise_failed_check
 from jtile.primitives.checks import checking, has_checks, is_checking
+from jtile.primitives.compat import CONCRETE_ARRAY
 from jtile.primitives.control.values import from_var, to_var
 from jtile.primitives.errors import ArgumentError, DTypeError
 from jtile.primitives.ir import Region, current_scope, is_tracing
@@ -29,6 +30,7 @@ from jtile.primitives.tensor import Tensor, as_tensor
 from jtile.program import Program
 from jtile.reports.explanation import Explanation
 
+_PLAIN_TYPES = frozenset({CONCRETE_ARRAY, int, float, bool})  # calls on these need no look at their leaves
 CALLS_KERNELS = "calls kernels"  # in the memo of a program's outermost scope
 
 
@@ -92,8 +94,9 @@ class Kernel:
             current_scope().chain[0].memo[CALLS_KERNELS] = True
             return self._apply(*self._split(args, kwargs))
         try:
-            leaves = jax.tree.leaves((args, kwargs))
-            if any(map(may_be_cut, leaves)):
+            is_plain = not kwargs and _PLAIN_TYPES.issuperset(map(type, args))
+            leaves = () if is_plain else jax.tree.leaves((args, kwargs))
+            if leaves and any(map(may_be_cut, leaves)):
                 self._validate(args, kwargs)
             traced = self.donate_argnames and any(map(_is_tracer, leaves))
             results = (self._borrowing if traced else self._jitted)(*args, **kwargs)

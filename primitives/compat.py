@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 import jax
 import numpy as np
 from jax._src import compilation_cache, config, xla_bridge
+from jax._src.array import ArrayImpl
 from jax._src.interpreters import partial_eval
 from jax.extend import core
 
@@ -19,6 +20,7 @@ if jax.__version_info__ >= (0, 11):
     from jax.experimental.pallas import fuser  # noqa: F401
 
 HAS_MOSAIC_GPU_KERNELS = jax.__version_info__ >= (0, 11, 2)
+CONCRETE_ARRAY = ArrayImpl
 _T = TypeVar("_T")
 
 
