@@ -141,7 +141,7 @@ def call_on_numpy(*args, callback, **_):
 @contextlib.contextmanager
 def interpreting():
     """Index arithmetic is 64 bits wide, also on the threads that XLA runs callbacks on."""
-    params, before = plgpu.InterpretGPUParams(detect_races=True), jax.config.jax_enable_x64
+    params, before = plgpu.InterpretGPUParams(detect_races=True), jax.enable_x64.get_global()
     with (
         jax.enable_x64(True),
         plgpu.force_gpu_interpret_mode(params),
