@@ -16,3 +16,9 @@ def backend(request):
 def kernel(backend):
     """`jt.kernel`, on each back end in turn."""
     return functools.partial(jt.kernel, backend=backend)
+
+
+@pytest.fixture
+def two_workers(monkeypatch):
+    """For tests that name a plan or its scratch, which follow the number of workers."""
+    monkeypatch.setenv("JTILE_NUM_THREADS", "2")

@@ -33,6 +33,7 @@ def test_tuning_searches_once_and_keeps_the_result(tmp_path, capsys, monkeypatch
     assert_close(tuned(tmp_path)(A, B), EXPECTED)
 
 
+@pytest.mark.usefixtures("two_workers")
 def test_a_version_1_entry_applies_to_its_own_shapes_only(tmp_path):
     tuned(tmp_path, candidates=0)
     [file] = (tmp_path / "tuning").iterdir()

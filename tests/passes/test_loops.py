@@ -182,6 +182,7 @@ def test_a_donated_input_is_updated_in_place():
 
 
 @pytest.mark.parametrize("parallel", [None, False])
+@pytest.mark.usefixtures("two_workers")
 def test_a_loop_makes_no_copy_of_its_output(parallel):
     @jt.kernel
     def rows(out, n):

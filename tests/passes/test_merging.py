@@ -107,6 +107,7 @@ def test_a_tall_mlp_writes_out_no_intermediate():
     assert [group[-1] for group in kernel.groups] == ["multiply", "matmul", "relu", "matmul"]
 
 
+@pytest.mark.usefixtures("two_workers")
 def test_a_wide_mlp_keeps_its_activation_in_the_first_matmul():
     kernels = plan(mlp, (16, 4096), (4096, 16384), (16384, 4096)).kernels
     assert [("matmul",), ("relu",)] in [list(kernel.groups[-2:]) for kernel in kernels]
@@ -226,6 +227,7 @@ def test_cube_hints_shape_tasks_and_tiles(kernel, backend, hints, grid, tiles):
         assert "k is not used" in report.notes[0]
 
 
+@pytest.mark.usefixtures("two_workers")
 def test_stage_bytes_limits_what_a_tile_loads():
     def product(a, b):
         with jt.tiles(stage_bytes=100_000):
@@ -247,6 +249,7 @@ def temporary_bytes(function, *args):
     return jax.jit(function).lower(*args).compile().memory_analysis().temp_size_in_bytes
 
 
+@pytest.mark.usefixtures("two_workers")
 def test_scores_are_never_whole_even_in_a_gradient():
     def slopes(attention):
         return jax.grad(lambda q, k: (attention(q, k) ** 2).sum(), (0, 1))
