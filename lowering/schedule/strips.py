@@ -21,11 +21,11 @@ from jtile.primitives.ir import Eqn, Region, Var
 from jtile.primitives.ops.creation import empty_like, uniform_like
 from jtile.primitives.ops.matmul import matmul_p
 from jtile.primitives.ops.reductions import reduce_p
-from jtile.primitives.ops.shapes import broadcast_p
+from jtile.primitives.ops.shapes import broadcast_p, transpose_p
 from jtile.primitives.ops.windows import assemble_p, fill_p, view_p, window
 from jtile.primitives.rewriter import Rewriter
 from jtile.primitives.scalars import algebra as al
-from jtile.primitives.scalars.expr import Int
+from jtile.primitives.scalars.expr import Int, bounds
 from jtile.primitives.types import TensorType, along, replaced
 
 _LARGE = 4 << 20  # bytes; a smaller tensor is no burden
@@ -158,6 +158,29 @@ def _rows(eqns: list[Eqn], axes: dict[Var, int], large: set[Var], workers: int) 
     return 1 << max(rows, min(_LEAST_ROWS, length // _LEAST_ROWS), 1).bit_length() - 1
 
 
+def _final_write(plan: Strips, flow: Dataflow) -> list[Eqn]:
+    """The `assemble` that is the result's only use, after a transpose if need be, for each strip to do.
+
+    The loop over strips can then join the grid of a parallel loop around it.
+    """
+    outputs, steps = flow.outputs(plan.eqns), list[Eqn]()
+    if len(outputs) != 1 or (var := outputs[0]) not in plan.axes:
+        return []
+    while len(users := flow.users[var]) == 1 and (eqn := users[0]) and eqn.invars[-1:] == [var]:
+        steps.append(eqn)
+        if eqn.primitive is assemble_p:
+            is_placed = all(
+                bounds(offset)[0] >= 0 for offset in eqn.params["offsets"]
+            )  # or it writes nothing
+            is_apart = flow.between([*plan.eqns, *steps]) == {*plan.eqns, *steps}
+            is_old = eqn.invars[0] is not var and eqn.invars[0] in flow.region.invars
+            return steps if is_placed and is_apart and is_old else []
+        if eqn.primitive is not transpose_p or len(steps) > 1:
+            break
+        var = eqn.outvars[0]
+    return []
+
+
 class _Cutter(Rewriter):
     def __init__(self, plans: dict[Region, list[Strips]]) -> None:
         super().__init__()
@@ -168,18 +191,23 @@ class _Cutter(Rewriter):
             return super().inline(region, *args)
         self.bind(region, args)
         flow, plans = Dataflow(region), {plan.eqns[0]: plan for plan in self.plans[region]}
-        for eqns in flow.in_order([plan.eqns for plan in plans.values()]):
-            if eqns[0] in plans and len(eqns) > 1:
+        for eqns in flow.in_order([[*plan.eqns, *_final_write(plan, flow)] for plan in plans.values()]):
+            if (plan := plans.get(eqns[0])) and len(eqns) > 1:
                 with at_line(eqns[0].line):
-                    self._loop(plans[eqns[0]], flow.outputs(eqns))
+                    self._loop(plan, flow.outputs(plan.eqns), eqns[len(plan.eqns) :])
             else:
                 self.emit_all(eqns)
         return [self.var(var) for var in region.outvars]
 
-    def _loop(self, plan: Strips, outputs: list[Var]) -> None:
+    def _loop(self, plan: Strips, outputs: list[Var], write: Sequence[Eqn]) -> None:
         types = {
             var: var.aval.with_ints(self.ints(var.aval.valid)) for eqn in plan.eqns for var in eqn.outvars
         }
+
+        def within(var: Var, parts: dict[Var, Var], first: Int) -> Var:
+            """The last strip may overhang the result, and a larger array would not clip it."""
+            left = al.sub(types[var].valid[axis := plan.axes[var]], first)
+            return window(parts[var], parts[var].aval.shape, valid=along(var.aval.ndim, axis, left, None))
 
         def strip(number: Int, *buffers: Var) -> list[Var]:
             first = al.mul(number, plan.rows)
@@ -187,6 +215,10 @@ class _Cutter(Rewriter):
             for eqn in plan.eqns:
                 with at_line(eqn.line), using_hints(eqn.hints):
                     parts.update(zip(eqn.outvars, self._strip_of(eqn, plan, first, parts, types)))
+            if write:
+                return self._write(
+                    write, buffers[0], within(outputs[0], parts, first), plan.axes[outputs[0]], first
+                )
             return [
                 assemble_p(
                     buffer,
@@ -198,10 +230,22 @@ class _Cutter(Rewriter):
             ]
 
         length = al.maximum(*(types[var].valid[axis] for var, axis in plan.axes.items()))
-        init = [
-            empty_like(types[var]) if var in plan.axes else uniform_like(types[var], 0) for var in outputs
-        ]
-        self.vars.update(zip(outputs, build_loop(al.cdiv(length, plan.rows), init, strip, name="strips")))
+        if write:
+            results, init = write[-1].outvars, [self.var(write[-1].invars[0])]
+        else:
+            results = outputs
+            init = [
+                empty_like(types[var]) if var in plan.axes else uniform_like(types[var], 0) for var in outputs
+            ]
+        self.vars.update(zip(results, build_loop(al.cdiv(length, plan.rows), init, strip, name="strips")))
+
+    def _write(self, steps: Sequence[Eqn], buffer: Var, part: Var, axis: int, first: Int) -> list[Var]:
+        for eqn in steps[:-1]:
+            [part], axis = self.copy(eqn, [part]), eqn.params["axes"].index(axis)
+        offsets = self.ints(steps[-1].params["offsets"])
+        return self.copy(
+            steps[-1], [buffer, part], offsets=replaced(offsets, axis, al.add(offsets[axis], first))
+        )
 
     def _strip_of(
         self, eqn: Eqn, plan: Strips, first: Int, parts: dict[Var, Var], types: dict[Var, TensorType]

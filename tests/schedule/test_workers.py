@@ -176,3 +176,24 @@ def test_a_reservation_that_cannot_be_met_names_its_line():
 
     with pytest.raises(jt.UnsupportedError, match=r"(?s)GB at once.*test_workers.py"):
         jt.kernel(function)(jnp.ones(1 << 23), 5)
+
+
+@pytest.mark.parametrize("add", [False, True])
+def test_the_strips_of_a_few_long_sequences_join_their_grid(add):
+    @jt.kernel
+    def attend(x, lengths):
+        def sequence(b, out):
+            rows = x[b, : jt.read(lengths, b)]
+            return jt.assemble(out, (jt.softmax(rows @ rows.T) @ rows)[None], (b, 3, 0), add=add)
+
+        return jt.loop(0, 3, sequence, jt.ones((3, 1600, 8)))
+
+    x, lengths = (
+        np.random.default_rng(0).normal(size=(3, 1500, 8)).astype(np.float32),
+        np.array([1500, 0, 77]),
+    )
+    expected = np.ones((3, 1600, 8))
+    for b, n in enumerate(lengths):
+        expected[b, 3 : 3 + n] = add + (jax.nn.softmax(x[b, :n] @ x[b, :n].T) @ x[b, :n] if n else 0)
+    assert any(len(kernel.grid) == 2 for kernel in attend.explain(x, lengths).kernels)
+    np.testing.assert_allclose(attend(x, lengths), expected, atol=1e-4)
