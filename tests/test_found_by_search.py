@@ -60,3 +60,11 @@ def test_a_tail_of_one_narrow_element_leaves_the_next_row_alone(width):
         return jt.loop(0, 2, lambda i, x: x.at[::2].set(row), jt.ones((8, width), row.dtype))
 
     assert (np.asarray(run(np.full(width, 3, jnp.bfloat16))) == np.tile([[3], [1]], (4, 1))).all()
+
+
+def test_a_variant_alone_may_widen_a_scalar_carry():
+    @jt.kernel
+    def total(small, large):
+        return jt.loop(0, 3, lambda _, n: n + small, small, variants={2: lambda _, n: n + large})
+
+    assert total(np.int8(1), np.int32(1000)) == 1002

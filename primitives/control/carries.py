@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -49,7 +50,9 @@ def settle(init: Sequence[Var], build: BuildBodies) -> tuple[Sequence[Var], list
     """Initial carries and bodies such that every body keeps each carry's type and covers its box."""
     bodies = build(init, None)
     for _ in range(_ROUNDS):
-        promoted = [_promoted(var, result) for var, result in zip(init, bodies[0].outvars)]
+        promoted = [
+            functools.reduce(_promoted, column) for column in zip(init, *(body.outvars for body in bodies))
+        ]
         if promoted != list(init):
             init, bodies = promoted, build(promoted, None)
             continue
